@@ -1,0 +1,93 @@
+"""One side of a two-way channel: a ring each way, and an eventfd to sleep on.
+
+A side that wants to sleep sets its flag and then looks at the cursors. A side that has moved a
+cursor then looks at the flag. All four steps are sequentially consistent, so one of the two sees
+the other's store and no wake-up is lost. While both are awake, there is no system call.
+"""
+
+import contextlib
+import mmap
+import os
+from collections import deque
+from collections.abc import Sequence
+
+from ringbuf.atomics import exchange_seq_cst, load_seq_cst
+from ringbuf.layout import AWAKE, SLEEP_FLAG_AT, WANTS_DATA, WANTS_ROOM, Descriptors
+from ringbuf.ring import Outgoing, Piece, RingReader, RingWriter
+
+
+class Channel:
+    """Takes over the descriptors. One process is side 0 and the other side 1."""
+
+    def __init__(self, descriptors: Descriptors, side: int) -> None:
+        self._descriptors = descriptors
+        memory = memoryview(mmap.mmap(descriptors.memory, 0))
+        halves = memory[: len(memory) // 2], memory[len(memory) // 2 :]
+        self._ours, self._theirs = halves[side], halves[1 - side]
+        self._bell, self._their_bell = descriptors[1 + side], descriptors[2 - side]
+        self._writer = RingWriter(self._ours)
+        self._reader = RingReader(self._theirs)
+        self._backlog: deque[Outgoing] = deque()
+        self.backlog_bytes = 0
+        """Of the messages that wait for room. It is for the sender to keep this bounded."""
+
+    def fileno(self) -> int:
+        """Turns readable when the other side ends a sleep."""
+        return self._bell
+
+    def send(self, pieces: Sequence[Piece]) -> None:
+        """Send the pieces as one message. If the ring is full they are kept, so leave them be."""
+        message = Outgoing(pieces)
+        self._backlog.append(message)
+        self.backlog_bytes += message.total_bytes
+        self.flush()
+
+    def flush(self) -> None:
+        """Move as much of the backlog into the ring as fits."""
+        if self._backlog:
+            while self._backlog and self._writer.try_write(self._backlog[0]):
+                self.backlog_bytes -= self._backlog.popleft().total_bytes
+            self._wake(WANTS_DATA)
+
+    def receive(self) -> list[memoryview]:
+        """Return the messages that have arrived. They are valid until `release`."""
+        return self._reader.read()
+
+    def release(self) -> None:
+        if self._reader.release():
+            self._wake(WANTS_ROOM)
+
+    def has_work(self) -> bool:
+        """Whether `receive` or `flush` would get anywhere."""
+        if self._reader.has_data():
+            return True
+        return bool(self._backlog and self._writer.room_for(self._backlog[0]))
+
+    def try_sleep(self) -> bool:
+        """Ask to be woken through `fileno`. Return False if there is work already."""
+        wants = WANTS_DATA | WANTS_ROOM if self._backlog else WANTS_DATA
+        exchange_seq_cst(self._ours, SLEEP_FLAG_AT, wants)
+        if self.has_work():
+            self.stay_awake()
+            return False
+        return True
+
+    def stay_awake(self) -> None:
+        """Take back `try_sleep`, which saves the other side a system call."""
+        exchange_seq_cst(self._ours, SLEEP_FLAG_AT, AWAKE)
+
+    def silence(self) -> None:
+        """Make `fileno` unreadable again."""
+        with contextlib.suppress(BlockingIOError):
+            os.eventfd_read(self._bell)
+
+    def _wake(self, reason: int) -> None:
+        if load_seq_cst(self._theirs, SLEEP_FLAG_AT) & reason:
+            exchange_seq_cst(self._theirs, SLEEP_FLAG_AT, AWAKE)
+            os.eventfd_write(self._their_bell, 1)
+
+    def close(self) -> None:
+        """Close the descriptors. The memory goes with the last view of it."""
+        self._backlog.clear()
+        self.backlog_bytes = 0
+        self._descriptors.close()

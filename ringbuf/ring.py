@@ -1,0 +1,104 @@
+"""The two ends of a single-producer, single-consumer ring. Neither ever waits.
+
+The writer fills a fragment and then publishes its cursor. The reader hands out views into the
+ring, and publishes its cursor when it is done with them.
+"""
+
+from collections import deque
+from collections.abc import Sequence
+
+from ringbuf.atomics import exchange_seq_cst, load_seq_cst
+from ringbuf.layout import FRAGMENT, READ_CURSOR_AT, RING_AT, WRITE_CURSOR_AT, fragment_bytes
+
+Piece = bytes | bytearray | memoryview
+
+
+class Outgoing:
+    """A message on its way into a ring: the pieces that are left of it, to be joined."""
+
+    __slots__ = ("left_bytes", "pieces", "total_bytes")
+
+    def __init__(self, pieces: Sequence[Piece]) -> None:
+        self.pieces = deque(pieces)
+        self.total_bytes = self.left_bytes = sum(map(len, pieces))
+
+
+class RingWriter:
+    def __init__(self, half: memoryview) -> None:
+        self._half = half
+        self._ring = half[RING_AT:]
+        self._capacity = len(self._ring)
+        self._cursor = load_seq_cst(half, WRITE_CURSOR_AT)
+
+    def room_for(self, message: Outgoing) -> int:
+        """The free bytes, or 0 if they are too few to be worth a fragment of this message."""
+        free = self._capacity - (self._cursor - load_seq_cst(self._half, READ_CURSOR_AT))
+        # A message that arrives whole is read in place, which is worth waiting for.
+        return free if free >= min(fragment_bytes(message.left_bytes), self._capacity // 2) else 0
+
+    def try_write(self, message: Outgoing) -> bool:
+        """Write as much of the message as there is room for. Return whether that was all of it."""
+        while free := self.room_for(message):
+            at = self._cursor % self._capacity
+            length = min(message.left_bytes, min(free, self._capacity - at) - FRAGMENT.size)
+            FRAGMENT.pack_into(self._ring, at, length, message.total_bytes)
+            self._fill(at + FRAGMENT.size, length, message.pieces)
+            message.left_bytes -= length
+            self._cursor += fragment_bytes(length)
+            exchange_seq_cst(self._half, WRITE_CURSOR_AT, self._cursor)
+            if not message.left_bytes:
+                return True
+        return False
+
+    def _fill(self, at: int, length: int, pieces: deque[Piece]) -> None:
+        end = at + length
+        while at < end:
+            piece = pieces.popleft()
+            stop = at + len(piece)
+            if stop > end:
+                whole = memoryview(piece)
+                piece, stop = whole[: end - at], end
+                pieces.appendleft(whole[end - at :])
+            self._ring[at:stop] = piece
+            at = stop
+
+
+class RingReader:
+    def __init__(self, half: memoryview) -> None:
+        self._half = half
+        self._ring = half[RING_AT:]
+        self._capacity = len(self._ring)
+        self._cursor = self._released = load_seq_cst(half, READ_CURSOR_AT)
+        self._partial: bytearray | None = None
+
+    def has_data(self) -> bool:
+        return load_seq_cst(self._half, WRITE_CURSOR_AT) != self._cursor
+
+    def read(self) -> list[memoryview]:
+        """Return the messages that are complete. They are writable, and valid until `release`."""
+        messages = []
+        written = load_seq_cst(self._half, WRITE_CURSOR_AT)
+        while self._cursor < written:
+            at = self._cursor % self._capacity
+            length, total = FRAGMENT.unpack_from(self._ring, at)
+            self._cursor += fragment_bytes(length)
+            fragment = self._ring[at + FRAGMENT.size : at + FRAGMENT.size + length]
+            if length == total:
+                self._partial = None  # An empty fragment at the ring's end may have opened one.
+                messages.append(fragment)
+            elif self._partial is None:
+                self._partial = bytearray(fragment)
+            else:
+                self._partial += fragment
+                if len(self._partial) == total:
+                    messages.append(memoryview(self._partial))
+                    self._partial = None
+        return messages
+
+    def release(self) -> bool:
+        """Give all that was read back to the writer. Return whether that was anything."""
+        if self._released == self._cursor:
+            return False
+        self._released = self._cursor
+        exchange_seq_cst(self._half, READ_CURSOR_AT, self._cursor)
+        return True
