@@ -1,0 +1,116 @@
+"""The scripts behind `Admin`, and the look-ups that consumers share with it."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+
+import msgspec
+
+from tailrace import _wire as wire
+from tailrace._client import arguments
+from tailrace._client.session import Script, Session
+from tailrace._errors import InvalidSettingError, TailraceError
+from tailrace._limits import MAX_PARTITIONS
+from tailrace._values import BrokerInfo, PartitionDescription, SettingValue, TopicDescription
+
+DEFAULT_TIMEOUT = 15.0
+
+
+def _settings(settings: Mapping[str, object]) -> dict[str, SettingValue]:
+    for key, value in settings.items():
+        try:
+            msgspec.msgpack.encode(msgspec.convert(value, SettingValue))
+        except (msgspec.ValidationError, OverflowError, UnicodeEncodeError) as cause:
+            raise InvalidSettingError(f"{key} cannot be {value!r}: {cause}") from None
+    return msgspec.convert(settings, dict[str, SettingValue])
+
+
+class AdminCore:
+    def __init__(self, session: Session, timeout: float) -> None:
+        self._session = session
+        self.timeout = arguments.seconds("timeout", timeout)
+
+    def ping(self) -> Script[None]:
+        return self._session.await_contact(self._session.url, self.timeout)
+
+    def metadata(self, topics: Iterable[str] | None) -> Script[wire.Metadata]:
+        names = None if topics is None else [arguments.topic_name(topic) for topic in topics]
+        return self._session.ask(wire.GetMetadata(names), wire.Metadata, self.timeout)
+
+    def offsets(self, parts: list[wire.OffsetsPart]) -> Script[list[wire.PartOffsets]]:
+        """Ask each partition's owner. Raises the first error that is not cured in time."""
+        deadline = self._session.clock() + self.timeout
+        found: dict[int, wire.PartOffsets] = {}
+        failures = 0
+        while True:
+            missing = {index: part for index, part in enumerate(parts) if index not in found}
+            error = yield from self._ask_owners(missing, found)
+            if error is None:
+                return [found[index] for index in range(len(parts))]
+            failures += 1
+            yield from self._session.back_off(error, failures, deadline)
+
+    def _ask_owners(
+        self, parts: dict[int, wire.OffsetsPart], found: dict[int, wire.PartOffsets]
+    ) -> Script[TailraceError | None]:
+        metadata = yield from self.metadata({part.topic for part in parts.values()})
+        lanes = {topic.name: self._session.lanes(metadata, topic) for topic in metadata.topics}
+        by_node = defaultdict(list)
+        for index, part in parts.items():
+            known = part.partition < len(lanes[part.topic])
+            by_node[lanes[part.topic][part.partition if known else 0].url].append(index)
+        error = None
+        for url, indexes in by_node.items():
+            for start in range(0, len(indexes), MAX_PARTITIONS):
+                asked = indexes[start : start + MAX_PARTITIONS]
+                request = wire.GetOffsets([parts[index] for index in asked])
+                reply = yield from self._session.ask(request, wire.Offsets, self.timeout, url)
+                for index, answer in zip(asked, reply.parts, strict=True):
+                    if answer.error:
+                        error = answer.error.exception()
+                    else:
+                        found[index] = answer
+        return error
+
+    def _change(self, request: wire.CatalogRequest) -> Script[None]:
+        arguments.topic_name(request.topic)
+        yield from self._session.ask(request, wire.Done, self.timeout)
+
+    def create_topic(
+        self, topic: str, partitions: int, exist_ok: bool, settings: Mapping[str, object]
+    ) -> Script[None]:
+        count = arguments.whole_number("partitions", partitions, 1)
+        return self._change(wire.CreateTopic(topic, count, _settings(settings), bool(exist_ok)))
+
+    def alter_topic(
+        self, topic: str, partitions: int | None, settings: Mapping[str, object]
+    ) -> Script[None]:
+        total = None if partitions is None else arguments.whole_number("partitions", partitions, 1)
+        return self._change(wire.AlterTopic(topic, total, _settings(settings)))
+
+    def delete_topic(self, topic: str) -> Script[None]:
+        return self._change(wire.DeleteTopic(topic))
+
+    def list_topics(self) -> Script[list[str]]:
+        metadata = yield from self.metadata(None)
+        return sorted(topic.name for topic in metadata.topics)
+
+    def describe_topic(self, name: str) -> Script[TopicDescription]:
+        (topic,) = (yield from self.metadata([name])).topics
+        parts = [wire.OffsetsPart(name, number, topic.id) for number in range(len(topic.owners))]
+        partitions = [
+            PartitionDescription(number, found.start_offset, found.end_offset, found.size_bytes)
+            for number, found in enumerate((yield from self.offsets(parts)))
+        ]
+        return TopicDescription(name, topic.id, partitions, topic.settings)
+
+    def offset_at(self, topic: str, partition: int, timestamp_ms: int) -> Script[int | None]:
+        part = wire.OffsetsPart(
+            topic,
+            arguments.whole_number("partition", partition),
+            timestamp_ms=arguments.whole_number("timestamp_ms", timestamp_ms, -(2**63)),
+        )
+        (found,) = yield from self.offsets([part])
+        return found.offset
+
+    def info(self) -> Script[BrokerInfo]:
+        return (yield from self._session.ask(wire.GetInfo(), wire.Info, self.timeout)).broker

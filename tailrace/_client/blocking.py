@@ -1,0 +1,232 @@
+"""The blocking clients, for threads and for gevent. `tailrace.aio` mirrors them."""
+
+import atexit
+import logging
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import chain
+from types import TracebackType
+from typing import Self
+
+from tailrace._client import admin, consumer, producer
+from tailrace._client.consumer import Ends, Start
+from tailrace._client.session import Session
+from tailrace._client.thread_driver import ThreadDriver
+from tailrace._errors import TailraceError
+from tailrace._records.rows import Headers
+from tailrace._values import Ack, BrokerInfo, Gap, Record, SettingValue, TopicDescription
+from tailrace._wire import DEFAULT_URL, Payload
+
+_TICK_SECONDS = (0.001, 0.005)
+_log = logging.getLogger("tailrace")
+
+
+class Receipt(producer.BaseReceipt, gc=False, eq=False):
+    """Stands for the outcome of a `send` or a `send_many`."""
+
+    def result(self, timeout: float | None = None) -> Ack:
+        """Send at once, wait for the broker, and return where the record is. Raise if it failed."""
+        if not self._stage.done or self._all:
+            owner: Producer = self._stage.producer
+            if not owner._session.closed or not self.done():
+                owner._driver.run(owner._core.wait(self, timeout))
+        return producer.result_of(self)
+
+
+class Producer:
+    """Sends records in batches, in order for each partition. Threads may share one."""
+
+    def __init__(
+        self,
+        url: str = DEFAULT_URL,
+        *,
+        linger: float = producer.DEFAULT_LINGER,
+        buffer_bytes: int = producer.DEFAULT_BUFFER_BYTES,
+        delivery_timeout: float = producer.DEFAULT_DELIVERY_TIMEOUT,
+        compression: str | None = None,
+        partitioner: str = "murmur2",
+    ) -> None:
+        options = producer.ProducerOptions(
+            linger, buffer_bytes, delivery_timeout, compression, partitioner
+        )
+        self._session = Session(url)
+        self._driver = ThreadDriver(self._session, lambda: self._core.advance())
+        self._core: producer.ProducerCore[Receipt] = producer.ProducerCore(
+            self._session, options, self, Receipt, self._driver.nudge
+        )
+        self._driver.start_ticking(sorted((linger, *_TICK_SECONDS))[1])
+        atexit.register(self._close_briefly)
+
+    def send(
+        self,
+        topic: str,
+        value: Payload | None,
+        *,
+        key: Payload | None = None,
+        headers: Headers | None = None,
+        timestamp_ms: int | None = None,
+        partition: int | None = None,
+    ) -> Receipt:
+        """Buffer one record, waiting only if the buffer is full. None is a tombstone."""
+        with self._driver.lock:
+            receipt = self._core.try_send(topic, value, key, headers, timestamp_ms, partition)
+        if receipt is None:
+            return self._driver.run(
+                self._core.send(topic, value, key, headers, timestamp_ms, partition)
+            )
+        return receipt
+
+    def send_many(
+        self,
+        topic: str,
+        values: Iterable[Payload | None],
+        *,
+        keys: Iterable[Payload | None] | None = None,
+        headers: Iterable[Headers | None] | None = None,
+        timestamps_ms: Iterable[int | None] | None = None,
+        partition: int | None = None,
+    ) -> Receipt:
+        """Send many records at once, several times faster than `send`, under one receipt."""
+        return self._driver.run(
+            self._core.send_many(topic, values, keys, headers, timestamps_ms, partition)
+        )
+
+    def flush(self, timeout: float | None = None) -> None:
+        """Wait for all records sent so far. Raise, once, if any failed since the last flush."""
+        self._driver.run(self._core.flush(timeout))
+
+    def close(self, timeout: float | None = None) -> None:
+        """Flush, and let go of the connection. What `timeout` leaves unacknowledged fails."""
+        if self._session.closed:
+            return
+        try:
+            self.flush(timeout)
+        finally:
+            atexit.unregister(self._close_briefly)
+            self._driver.close("the producer is closed", self._core.abandon)
+        self._core.raise_failure()  # Of what other threads sent during the flush.
+
+    def _close_briefly(self) -> None:
+        try:
+            self.close(producer.INTERRUPTED_FLUSH_SECONDS)
+        except TailraceError as error:
+            _log.error(producer.ENDED_EARLY, error)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: object, traceback: TracebackType | None
+    ) -> None:
+        if kind is KeyboardInterrupt:
+            self._close_briefly()
+        else:
+            self.close()
+
+
+class Consumer(consumer.Positions):
+    """Reads partitions in order. For one thread at a time, but any may close it."""
+
+    def __init__(
+        self,
+        url: str = DEFAULT_URL,
+        *topics: str,
+        assign: Mapping[str, Iterable[int]] | None = None,
+        start: Start = "earliest",
+        fetch_bytes: int = consumer.DEFAULT_FETCH_BYTES,
+        on_gap: Callable[[Gap], object] | None = None,
+        timeout: float = admin.DEFAULT_TIMEOUT,
+    ) -> None:
+        options = consumer.ConsumerOptions(topics, assign, start, fetch_bytes, on_gap, timeout)
+        session = Session(url)
+        self._driver = ThreadDriver(session, session.advance)
+        self._core = consumer.ConsumerCore(session, options)
+        try:
+            self._driver.run(self._core.open())
+        except BaseException:
+            self.close()
+            raise
+
+    def poll(self, timeout: float = 1.0, max_records: int | None = None) -> list[Record]:
+        """Return the records that are ready. Empty means the broker had none for `timeout`."""
+        deadline = self._core.deadline(timeout, max_records)
+        while self._driver.run(self._core.wait(deadline)):
+            if records := self._core.take_list(max_records):
+                return records
+        return []
+
+    def read_to_end(self) -> Iterator[Record]:
+        """Iterate up to where each partition ends now."""
+        return chain.from_iterable(self._chunks(self._driver.run(self._core.ends())))
+
+    def __iter__(self) -> Iterator[Record]:
+        """Iterate for ever, waiting for new records."""
+        return chain.from_iterable(self._chunks(None))
+
+    def _chunks(self, ends: Ends | None) -> Iterator[Iterator[Record]]:
+        while self._driver.run(self._core.wait(ends=ends)):
+            yield self._core.take()
+
+    def seek(self, topic: str, partition: int, start: Start) -> None:
+        """Go to "earliest", "latest", an offset, or the first record at or after a datetime."""
+        self._driver.run(self._core.seek(topic, partition, start))
+
+    def lag(self) -> dict[tuple[str, int], int]:
+        """How many offsets lie between the position and the end, for each partition."""
+        return self._driver.run(self._core.lag())
+
+    def close(self) -> None:
+        self._driver.close("the consumer is closed")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class Admin:
+    """Manages topics. Threads may share one. A call fails after `timeout` without an answer."""
+
+    def __init__(self, url: str = DEFAULT_URL, *, timeout: float = admin.DEFAULT_TIMEOUT) -> None:
+        session = Session(url)
+        self._core = admin.AdminCore(session, timeout)
+        self._driver = ThreadDriver(session, session.advance)
+
+    def create_topic(
+        self, topic: str, *, partitions: int = 1, exist_ok: bool = False, **settings: SettingValue
+    ) -> None:
+        """With `exist_ok`, raise only if the topic is there with other partitions or settings."""
+        self._driver.run(self._core.create_topic(topic, partitions, exist_ok, settings))
+
+    def alter_topic(self, topic: str, **settings: SettingValue) -> None:
+        """Change settings. None puts one back to the broker's default."""
+        self._driver.run(self._core.alter_topic(topic, None, settings))
+
+    def add_partitions(self, topic: str, total: int) -> None:
+        """Grow the topic to `total` partitions. Keys then map to other partitions than before."""
+        self._driver.run(self._core.alter_topic(topic, total, {}))
+
+    def delete_topic(self, topic: str) -> None:
+        self._driver.run(self._core.delete_topic(topic))
+
+    def list_topics(self) -> list[str]:
+        return self._driver.run(self._core.list_topics())
+
+    def describe_topic(self, topic: str) -> TopicDescription:
+        return self._driver.run(self._core.describe_topic(topic))
+
+    def offset_at(self, topic: str, partition: int, timestamp_ms: int) -> int | None:
+        """The offset of the first record at or after that time, or None."""
+        return self._driver.run(self._core.offset_at(topic, partition, timestamp_ms))
+
+    def info(self) -> BrokerInfo:
+        return self._driver.run(self._core.info())
+
+    def close(self) -> None:
+        self._driver.close("the admin client is closed")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

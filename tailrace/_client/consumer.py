@@ -1,0 +1,339 @@
+"""A consumer's positions, and the records that it has decoded but not yet handed out.
+
+Records are decoded a chunk at a time and handed out through a plain list iterator, so that a `for`
+loop runs no Python of ours for each record. What is left in that iterator gives the position.
+"""
+
+import logging
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from datetime import UTC, datetime, timedelta
+from itertools import islice
+from operator import attrgetter, length_hint
+from typing import TYPE_CHECKING, Literal
+
+import msgspec
+
+from tailrace import _wire as wire
+from tailrace._client import arguments
+from tailrace._client.admin import AdminCore
+from tailrace._client.fetcher import Cursor, Fetcher
+from tailrace._client.session import NEVER, Script, Session
+from tailrace._errors import (
+    DataLossError,
+    InvalidArgumentError,
+    OffsetOutOfRangeError,
+    TailraceError,
+    UnknownPartitionError,
+)
+from tailrace._limits import KIB, MAX_FETCH_BYTES, MIB
+from tailrace._values import Gap, Record
+
+if TYPE_CHECKING:
+    from tailrace._records.unpacker import Unpacker
+
+Start = Literal["earliest", "latest"] | int | datetime
+Key = tuple[str, int]
+Ends = dict[Cursor, int]
+
+DEFAULT_FETCH_BYTES = MIB
+_CHUNK_BYTES = 256 * KIB
+_MAX_POLL_CHUNKS = 16
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_decode = msgspec.msgpack.Decoder(list[Record]).decode
+_log = logging.getLogger("tailrace")
+
+
+def _check_start(start: Start) -> Start:
+    if isinstance(start, datetime):
+        if start.utcoffset() is None:
+            raise InvalidArgumentError(f"{start} has no time zone; give it one, such as UTC")
+        return start
+    if isinstance(start, str):
+        arguments.choice("start, unless an offset or a datetime,", start, ("earliest", "latest"))
+        return start
+    return arguments.whole_number("an offset", start)
+
+
+class ConsumerOptions:
+    def __init__(
+        self,
+        topics: Iterable[str],
+        assign: Mapping[str, Iterable[int]] | None,
+        start: Start,
+        fetch_bytes: int,
+        on_gap: Callable[[Gap], object] | None,
+        timeout: float,
+    ) -> None:
+        self.wanted: dict[str, list[int] | None] = dict.fromkeys(map(arguments.topic_name, topics))
+        """The partitions of each topic, or None for all that it has and will have."""
+        for topic, partitions in (assign or {}).items():
+            numbers = {arguments.whole_number("a partition", number) for number in partitions}
+            self.wanted[arguments.topic_name(topic)] = sorted(numbers)
+        if not self.wanted:
+            raise InvalidArgumentError("a consumer needs a topic, or `assign`")
+        self.start = _check_start(start)
+        self.fetch_bytes = min(
+            arguments.whole_number("fetch_bytes", fetch_bytes, 1), MAX_FETCH_BYTES
+        )
+        self.on_gap = on_gap
+        self.timeout = arguments.seconds("timeout", timeout)
+
+
+class ConsumerCore:
+    """Making one loads numba."""
+
+    def __init__(self, session: Session, options: ConsumerOptions) -> None:
+        from tailrace._records import compression, unpacker
+
+        self._kernels = unpacker
+        self._inflater = compression.Inflater()
+        self._session = session
+        self._options = options
+        self._admin = AdminCore(session, options.timeout)
+        self._fetcher = Fetcher(session, options.fetch_bytes)
+        self._cursors: dict[Key, Cursor] = {}
+        self._current: Cursor | None = None
+        """Whose piece is being decoded, or whose records are being handed out."""
+        self._unpacker: Unpacker | None = None
+        self._chunk: list[Record] = []
+        self._unhanded: Iterator[Record] = iter(self._chunk)
+
+    # Scripts
+
+    def open(self) -> Script[None]:
+        yield from self._assign(self._options.start)
+
+    def _assign(self, start: Start) -> Script[None]:
+        """Learn where the partitions are, and place a cursor at `start` in those that are new."""
+        metadata = yield from self._admin.metadata(self._options.wanted)
+        lanes, added = {}, []
+        for topic in metadata.topics:
+            ways = self._session.lanes(metadata, topic)
+            wanted = self._options.wanted[topic.name]
+            for number in range(len(ways)) if wanted is None else wanted:
+                if number >= len(ways):
+                    raise UnknownPartitionError(f"topic {topic.name!r} has no partition {number}")
+                cursor = self._cursors.get((topic.name, number))
+                if cursor is None:
+                    added.append(cursor := Cursor(topic.name, topic.id, number, 0))
+                lanes[cursor] = ways[number]
+        for cursor, offset in (yield from self._resolve(added, start)).items():
+            cursor.move(offset)
+            self._cursors[cursor.topic, cursor.partition] = cursor
+        self._fetcher.assign(lanes, metadata.catalog_version)
+
+    def _resolve(self, cursors: Iterable[Cursor], start: Start) -> Script[dict[Cursor, int]]:
+        # Rounded up, since a record of the millisecond that `start` lies in may be older than it.
+        ms = (
+            -((_EPOCH - start) // timedelta(milliseconds=1))
+            if isinstance(start, datetime)
+            else None
+        )
+        parts = {c: wire.OffsetsPart(c.topic, c.partition, c.topic_id, ms) for c in cursors}
+        answers = (yield from self._admin.offsets(list(parts.values()))) if parts else []
+        offsets = {}
+        for cursor, found in zip(parts, answers, strict=True):
+            if start == "earliest":
+                offsets[cursor] = found.start_offset
+            elif not isinstance(start, int):
+                offsets[cursor] = found.end_offset if found.offset is None else found.offset
+            elif start <= found.end_offset:
+                offsets[cursor] = start
+            else:
+                raise OffsetOutOfRangeError(
+                    f"offset {start} is past the end ({found.end_offset}) of partition "
+                    f"{cursor.partition} of topic {cursor.topic!r}"
+                )
+        return offsets
+
+    def seek(self, topic: str, partition: int, start: Start) -> Script[None]:
+        cursor = self._cursor(topic, partition)
+        offsets = yield from self._resolve([cursor], _check_start(start))
+        self._move(cursor, offsets[cursor], 0)
+
+    def ends(self, until: Start = "latest") -> Script[Ends]:
+        """Where each partition ends now, or reaches `until` if that is sooner."""
+        yield from self._assign("earliest")
+        if not isinstance(until, int):
+            return (yield from self._resolve(self._cursors.values(), until))
+        latest = yield from self._resolve(self._cursors.values(), "latest")
+        return {cursor: min(end, until) for cursor, end in latest.items()}
+
+    def lag(self) -> Script[dict[Key, int]]:
+        ends = yield from self.ends()
+        return {(c.topic, c.partition): max(0, end - self._position(c)) for c, end in ends.items()}
+
+    def deadline(self, timeout: float, max_records: int | None) -> float:
+        """Check the arguments of a poll, and return when it ends."""
+        if max_records is not None:
+            arguments.whole_number("max_records", max_records, 1)
+        return self._session.clock() + arguments.seconds("timeout", timeout, allow_zero=True)
+
+    def wait(self, deadline: float = NEVER, ends: Ends | None = None) -> Script[bool]:
+        """Wait for something to take. Return False at the deadline, or once `ends` are reached."""
+        self._fetcher.ends = ends
+        if length_hint(self._unhanded) and self._next_cursor():
+            return True
+        started_at = self._session.clock()
+        yield 0.0  # Take in what has arrived.
+        while ends is None or not self._reached(ends):
+            if self._fetcher.outdated:
+                yield from self._assign("earliest")
+            if self._next_cursor():
+                self._fetcher.prefetch()
+                return True
+            wake_at = self._fetcher.wait(started_at, deadline, self._options.timeout)
+            if wake_at is None:
+                break
+            yield wake_at
+        return False
+
+    # Positions
+
+    def _cursor(self, topic: str, partition: int) -> Cursor:
+        cursor = self._cursors.get((topic, partition))
+        if cursor is None:
+            raise InvalidArgumentError(
+                f"partition {partition!r} of topic {topic!r} is not assigned to this consumer"
+            )
+        return cursor
+
+    def assignment(self) -> list[Key]:
+        return sorted(self._cursors)
+
+    def position(self, topic: str, partition: int) -> int:
+        return self._position(self._cursor(topic, partition))
+
+    def _position(self, cursor: Cursor) -> int:
+        left = length_hint(self._unhanded) if cursor is self._current else 0
+        return self._chunk[-left].offset if left else cursor.offset
+
+    def set_paused(self, topic: str, partition: int | None, paused: bool) -> None:
+        numbers = [number for name, number in self._cursors if name == topic] or [0]
+        for number in numbers if partition is None else [partition]:
+            cursor = self._cursor(topic, number)
+            if cursor.paused != paused:
+                cursor.paused = paused
+                self._rewind(cursor)
+
+    def _rewind(self, cursor: Cursor) -> None:
+        """Drop all of the cursor's records that have not been handed out."""
+        self._move(cursor, self._position(cursor), cursor.epoch)
+
+    def _move(self, cursor: Cursor, offset: int, epoch: int) -> None:
+        if cursor is self._current:
+            self._chunk.clear()  # This also ends a loop that is running over it.
+            self._current = self._unpacker = None
+        cursor.move(offset, epoch)
+        self._fetcher.start_over(cursor)
+
+    # Handing out
+
+    def _busy(self) -> bool:
+        return bool(self._unpacker or length_hint(self._unhanded))
+
+    def _next_cursor(self) -> Cursor | None:
+        """The cursor to take from. One that is at its end is made to drop what it has."""
+        supplied, ends = self._fetcher.supplied, self._fetcher.ends
+        while cursor := self._current if self._busy() else next(iter(supplied), None):
+            if not self._busy() and not cursor.pieces:
+                del supplied[cursor]
+            elif ends is None or self._position(cursor) < ends.get(cursor, 0):
+                return cursor
+            else:
+                self._rewind(cursor)
+        return None
+
+    def _reached(self, ends: Ends) -> bool:
+        """Whether all below `ends` has been handed out, but for paused partitions."""
+        while ends:
+            last = next(reversed(ends))
+            if not last.paused and self._position(last) < ends[last]:
+                return False
+            del ends[last]
+        return True
+
+    def take(self) -> Iterator[Record]:
+        """After `wait`: return the next records of one partition, or report its gap or error."""
+        cursor, ends = self._next_cursor(), self._fetcher.ends
+        if cursor and not length_hint(self._unhanded):
+            self._decode_next(cursor)
+        left = length_hint(self._unhanded)
+        if not cursor or not left or ends is None or self._chunk[-1].offset < ends[cursor]:
+            return self._unhanded
+        below = bisect_left(self._chunk, ends[cursor], key=attrgetter("offset"))
+        return islice(self._unhanded, max(0, left - (len(self._chunk) - below)))
+
+    def take_list(self, max_records: int | None) -> list[Record]:
+        """Like `take`, but go on through what is ready, and stop before a gap or an error."""
+        records = list(islice(self.take(), max_records))
+        for _ in range(_MAX_POLL_CHUNKS - 1):
+            cursor = self._next_cursor() if records and len(records) != max_records else None
+            if not cursor or not (self._busy() or isinstance(cursor.pieces[0].content, memoryview)):
+                break
+            try:
+                records += islice(self.take(), max_records and max_records - len(records))
+            except TailraceError:
+                break  # The cursor is back before the cause, so the next poll meets it again.
+        return records
+
+    def _decode_next(self, cursor: Cursor) -> None:
+        self._current = cursor
+        self._chunk.clear()  # First, so that the next records get the same memory, still cached.
+        content, next_offset, epoch = cursor.pieces[0]
+        if not isinstance(content, memoryview):
+            self._pass(cursor)
+            self._report(content)
+            return
+        try:
+            if self._unpacker is None:
+                self._kernels.check_intact(content, next_offset)
+                self._unpacker = self._kernels.Unpacker(
+                    content, cursor.topic, cursor.partition, cursor.offset, self._inflater
+                )
+            chunk = _decode(self._unpacker.unpack(_CHUNK_BYTES))
+        except BaseException:
+            self._rewind(cursor)
+            raise
+        self._chunk, self._unhanded = chunk, iter(chunk)
+        cursor.offset, cursor.epoch = self._unpacker.offset, epoch
+        if self._unpacker.finished:
+            self._unpacker = None
+            self._pass(cursor)
+
+    def _pass(self, cursor: Cursor) -> None:
+        """Move the cursor past its first piece, and to the back of the line."""
+        _, cursor.offset, cursor.epoch = cursor.pieces.popleft()
+        self._fetcher.supplied[cursor] = self._fetcher.supplied.pop(cursor)
+
+    def _report(self, event: Gap | TailraceError) -> None:
+        if isinstance(event, TailraceError):
+            raise event
+        if self._options.on_gap:
+            self._options.on_gap(event)
+        elif event.reason == "lost":
+            raise DataLossError(event)
+        else:
+            _log.warning("%s", event)
+
+
+class Positions:
+    """The part of both public consumers that never waits."""
+
+    _core: ConsumerCore
+
+    def assignment(self) -> list[Key]:
+        """The (topic, partition) pairs that this consumer reads."""
+        return self._core.assignment()
+
+    def position(self, topic: str, partition: int) -> int:
+        """The offset of the next record that this consumer will hand out."""
+        return self._core.position(topic, partition)
+
+    def pause(self, topic: str, partition: int | None = None) -> None:
+        """Hand out nothing more of a partition, or of all of a topic, until `resume`."""
+        self._core.set_paused(topic, partition, True)
+
+    def resume(self, topic: str, partition: int | None = None) -> None:
+        self._core.set_paused(topic, partition, False)

@@ -1,0 +1,362 @@
+"""Gets a producer's sealed stages to their partitions, in order, through retries.
+
+Batches are pipelined, and those of one partition carry a *run*: a random producer id, and
+sequence numbers from 0. The broker takes a batch only after the one before it in its run, so none
+can overtake a failed one. After a failure the rest is sent again, in order, as a new run.
+"""
+
+import functools
+import os
+import random
+import time
+from bisect import bisect_left
+from collections import defaultdict, deque
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from tailrace import _wire as wire
+from tailrace._client.session import NEVER, Lane, Session, backoff_seconds
+from tailrace._errors import (
+    DeliveryTimeoutError,
+    NotOwnerError,
+    ProtocolError,
+    RecordTooLargeError,
+    TailraceError,
+    UnknownTopicError,
+)
+from tailrace._limits import CREDIT_BYTES, MAX_BATCH_BYTES, MIB, REQUEST_COST_BYTES, format_bytes
+from tailrace._records.layout import SEQUENCE_MODULUS
+from tailrace._values import Ack
+
+if TYPE_CHECKING:
+    from tailrace._records.builder import BatchBuilder, Built
+
+_MAX_BATCH_BYTES = MIB
+_MAX_REQUEST_BYTES = MIB
+_MAX_REQUEST_PARTS = 1024
+_NOTHING = memoryview(b"")
+
+
+class Stage:
+    """Records of one topic that were gathered together, and then what became of them."""
+
+    __slots__ = (
+        "batches", "bytes", "count", "deadline", "done", "error", "opened_at", "packed",
+        "producer", "room", "rows", "topic", "unsettled",
+    )  # fmt: skip
+
+    def __init__(self, producer: Any, topic: str, size: int, now: float, timeout: float) -> None:
+        self.producer = producer
+        """What receipts wait through."""
+        self.topic = topic
+        self.opened_at = now
+        self.deadline = now + timeout
+        self.bytes = self.room = size
+        """Its share of the buffer, and while it is open how much of that is unused."""
+        self.rows: list[object] = []
+        self.packed = b""
+        self.count = 0
+        self.batches: list[_Batch] = []
+        self.unsettled = 0
+        self.done = False
+        self.error: TailraceError | None = None
+        """The first failure among its records."""
+
+    def outcome(self, row: int) -> Ack | TailraceError | None:
+        """What became of one record, or None if that is still open."""
+        for batch in self.batches:
+            index = bisect_left(batch.rows, row)
+            if index < len(batch.rows) and batch.rows[index] == row:
+                if batch.offset is None:
+                    return batch.error
+                return Ack(self.topic, batch.partition, batch.offset + index)
+        return self.error
+
+
+class _Batch:
+    __slots__ = ("data", "error", "maybe_written", "offset", "partition", "rows", "sent", "stage")
+
+    def __init__(self, stage: Stage, built: "Built") -> None:
+        self.stage: Stage | None = stage
+        """None once it is settled."""
+        self.partition, self.data, self.rows = built[0], built[1], built[2].data
+        self.sent = False
+        """It is in flight now."""
+        self.maybe_written = False
+        self.offset: int | None = None
+        self.error: TailraceError | None = None
+
+
+class _Topic:
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.id = 0
+        self.lanes: list[Lane] = []
+        self.max_batch_bytes = 0
+        self.catalog_version = -1
+        """Of its metadata. -1 if that is known to be wrong."""
+        self.asking = False
+        self.retry_at = 0.0
+        self.failures = 0
+        self.last_error: TailraceError | None = None
+        self.unrouted: deque[Stage] = deque()
+        self.queues: dict[int, _Queue] = {}
+        self.keyless = random.getrandbits(16)
+
+
+class _Queue:
+    """The batches of one partition."""
+
+    def __init__(self, topic: _Topic, partition: int) -> None:
+        self.topic = topic
+        self.partition = partition
+        self.waiting: deque[_Batch] = deque()
+        self.run: deque[_Batch] = deque()
+        """Sent in this run, from the oldest that is not settled."""
+        self.in_flight = 0
+        self.retry_at = 0.0
+        self.failures = 0
+        self.start_run()
+
+    def start_run(self) -> None:
+        self.waiting.extendleft(reversed(self.run))
+        self.run.clear()
+        self.broken = False
+        # Not from `random`: two processes that seed it alike must not share a run.
+        self.producer_id = int.from_bytes(os.urandom(8)) >> 1
+        self.sequence = 0
+
+
+class Delivery:
+    """`on_done(stage)` is called once for each stage, when all of its records have an outcome."""
+
+    def __init__(
+        self, session: Session, builder: "BatchBuilder", on_done: Callable[[Stage], None]
+    ) -> None:
+        self._session = session
+        self._builder = builder
+        self._on_done = on_done
+        self._topics: dict[str, _Topic] = {}
+        self._unrouted: dict[_Topic, None] = {}
+        self._ready: dict[_Queue, None] = {}
+        """The queues that have batches waiting, in the order in which they are to be served."""
+        self._charged: defaultdict[Lane, int] = defaultdict(int)
+        self._catalog_version = 0
+
+    def add(self, stage: Stage) -> None:
+        topic = self._topics.get(stage.topic)
+        if topic is None:
+            topic = self._topics[stage.topic] = _Topic(stage.topic)
+        topic.unrouted.append(stage)
+        self._unrouted[topic] = None
+
+    def advance(self, now: float) -> float:
+        """Send what can be sent. Return when a retry is due."""
+        wake_at = NEVER
+        for topic in list(self._unrouted):
+            if self._knows(topic, now):
+                while topic.unrouted:
+                    self._route(topic, topic.unrouted.popleft())
+            if not topic.unrouted:
+                del self._unrouted[topic]
+            elif topic.retry_at > now:
+                wake_at = min(wake_at, topic.retry_at)
+        by_lane = defaultdict(list)
+        for queue in self._ready:
+            topic = queue.topic
+            retry_at = max(queue.retry_at, topic.retry_at)
+            if retry_at > now:
+                wake_at = min(wake_at, retry_at)
+            elif not queue.broken and self._knows(topic, now):
+                # It is for the broker to say that there is no such partition.
+                known = queue.partition < len(topic.lanes)
+                by_lane[topic.lanes[queue.partition if known else 0]].append(queue)
+        for lane, queues in by_lane.items():
+            if self._session.reach(lane.url):
+                self._send(lane, deque(queues))
+        return wake_at
+
+    def _knows(self, topic: _Topic, now: float) -> bool:
+        """Return whether the topic's metadata is current, and ask for it if not."""
+        if topic.catalog_version >= self._catalog_version:
+            return True
+        url = self._session.url
+        if not topic.asking and now >= topic.retry_at and self._session.reach(url):
+            topic.asking = True
+            request = wire.GetMetadata([topic.name], create=True)
+            self._session.send(url, request, (), functools.partial(self._on_metadata, topic))
+        return False
+
+    def _on_metadata(self, topic: _Topic, reply: wire.Reply | TailraceError, _: object) -> None:
+        topic.asking = False
+        if isinstance(reply, wire.Metadata):
+            (found,) = reply.topics
+            if topic.id not in (0, found.id) and len(found.owners) != len(topic.lanes):
+                cause = f"topic {topic.name!r} was deleted, and made anew with other partitions"
+                self._fail_routed(topic, UnknownTopicError(cause))
+            topic.id, topic.lanes = found.id, self._session.lanes(reply, found)
+            topic.max_batch_bytes = min(
+                _MAX_BATCH_BYTES, int(found.settings["max_message_bytes"] or 0)
+            )
+            topic.catalog_version = self._catalog_version = reply.catalog_version
+            topic.failures, topic.last_error = 0, None
+            return
+        error = _as_error(reply)
+        if error.retriable:
+            topic.failures, topic.last_error = topic.failures + 1, error
+            topic.retry_at = self._session.clock() + backoff_seconds(topic.failures)
+            return
+        self._fail_routed(topic, error)
+        while topic.unrouted:
+            self._finish(topic.unrouted.popleft(), error)
+
+    def _route(self, topic: _Topic, stage: Stage) -> None:
+        topic.keyless = (topic.keyless + 1) % len(topic.lanes)
+        all_built = self._builder.build(
+            stage.packed,
+            int((time.time() - self._session.clock() + stage.opened_at) * 1000),
+            len(topic.lanes),
+            topic.keyless,
+            topic.max_batch_bytes,
+        )
+        stage.packed = b""
+        stage.batches = [_Batch(stage, built) for built in all_built]
+        stage.unsettled = len(stage.batches)
+        for batch in stage.batches:
+            if len(batch.data) > MAX_BATCH_BYTES:  # ZeroMQ would hang up on it without a word.
+                cause = f"record of {format_bytes(len(batch.data))} exceeds max_message_bytes"
+                self._settle(batch, None, RecordTooLargeError(f"{cause} of topic {topic.name!r}"))
+                continue
+            queue = topic.queues.get(batch.partition)
+            if queue is None:
+                queue = topic.queues[batch.partition] = _Queue(topic, batch.partition)
+            queue.waiting.append(batch)
+            self._ready[queue] = None
+
+    def _send(self, lane: Lane, queues: deque[_Queue]) -> None:
+        """Send requests for as long as the lane has credit, taking from the queues in turn."""
+        while queues:
+            taken: list[tuple[_Queue, _Batch]] = []
+            charged, cost = self._charged[lane], REQUEST_COST_BYTES
+            while queues and cost < _MAX_REQUEST_BYTES and len(taken) < _MAX_REQUEST_PARTS:
+                queue = queues[0]
+                batch = queue.waiting[0]
+                if (charged or taken) and charged + cost + len(batch.data) > CREDIT_BYTES:
+                    break
+                cost += len(batch.data)
+                taken.append((queue, self._launch(queue)))
+                queues.popleft()
+                del self._ready[queue]
+                if queue.waiting:
+                    queues.append(queue)
+                    self._ready[queue] = None
+            if not taken:
+                return
+            self._charged[lane] += cost
+            parts = [wire.Part(q.topic.name, q.partition, q.topic.id) for q, _ in taken]
+            on_reply = functools.partial(self._on_produced, lane, cost, taken)
+            payloads = [batch.data for _, batch in taken]
+            self._session.send(lane.url, wire.Produce(parts, "batch"), payloads, on_reply)
+
+    def _launch(self, queue: _Queue) -> _Batch:
+        batch = queue.waiting.popleft()
+        self._builder.seal(batch.data, queue.producer_id, 0, queue.sequence)
+        queue.sequence = (queue.sequence + len(batch.rows)) % SEQUENCE_MODULUS
+        queue.run.append(batch)
+        queue.in_flight += 1
+        batch.sent = True
+        return batch
+
+    def _on_produced(
+        self,
+        lane: Lane,
+        cost: int,
+        taken: list[tuple[_Queue, _Batch]],
+        reply: wire.Reply | TailraceError,
+        _: object,
+    ) -> None:
+        self._charged[lane] -= cost
+        if isinstance(reply, wire.Produced):
+            self._catalog_version = max(self._catalog_version, reply.catalog_version)
+            outcomes = [
+                part.error.exception() if part.error else part.offset for part in reply.parts
+            ]
+        else:
+            outcomes = [_as_error(reply)] * len(taken)
+        for (queue, batch), outcome in zip(taken, outcomes, strict=True):
+            queue.in_flight -= 1
+            batch.sent = False
+            if isinstance(outcome, TailraceError):
+                self._on_failure(queue, batch, outcome)
+            else:
+                queue.failures, queue.topic.last_error = 0, None
+                self._settle(batch, outcome, None)
+            while queue.run and queue.run[0].stage is None:
+                queue.run.popleft()
+            if queue.broken and not queue.in_flight:
+                queue.retry_at = self._session.clock() + backoff_seconds(queue.failures)
+                queue.start_run()
+                self._drop_settled(queue)
+
+    def _on_failure(self, queue: _Queue, batch: _Batch, error: TailraceError) -> None:
+        batch.maybe_written |= error.maybe_written
+        moved = isinstance(error, NotOwnerError | UnknownTopicError)
+        if moved:
+            queue.topic.catalog_version = -1
+        if not (error.retriable or moved):
+            self._settle(batch, None, error)
+        elif not queue.broken:
+            queue.failures += 1
+            queue.topic.last_error = error
+        queue.broken = True
+
+    def _drop_settled(self, queue: _Queue) -> None:
+        queue.waiting = deque(batch for batch in queue.waiting if batch.stage)
+        if queue.waiting:
+            self._ready[queue] = None
+        else:
+            self._ready.pop(queue, None)
+
+    def _fail_routed(self, topic: _Topic, error: TailraceError) -> None:
+        for queue in topic.queues.values():
+            for batch in queue.waiting:
+                self._settle(batch, None, error)
+            self._drop_settled(queue)
+
+    def abandon(self, stages: list[Stage], reason: str) -> None:
+        """Fail whatever is still open in these stages."""
+        touched = set()
+        for stage in stages:
+            topic = self._topics.get(stage.topic) or _Topic(stage.topic)
+            cause = topic.last_error or f"no answer from {self._session.url}"
+            message = f"records for topic {stage.topic!r} were not acknowledged {reason}: {cause}"
+            for batch in stage.batches:
+                self._settle(batch, None, DeliveryTimeoutError(message))
+                touched.add(topic.queues.get(batch.partition))
+            if not stage.done:
+                if stage in topic.unrouted:
+                    topic.unrouted.remove(stage)
+                self._finish(stage, DeliveryTimeoutError(message))
+        for queue in filter(None, touched):
+            self._drop_settled(queue)
+
+    def _settle(self, batch: _Batch, offset: int | None, error: TailraceError | None) -> None:
+        stage = batch.stage
+        if stage is None:
+            return
+        if error and (batch.maybe_written or batch.sent):
+            error = type(error)(*error.args)  # Other batches may share the original.
+            error.maybe_written = True
+        batch.stage, batch.data, batch.offset, batch.error = None, _NOTHING, offset, error
+        stage.error = stage.error or error
+        stage.unsettled -= 1
+        if not stage.unsettled:
+            self._finish(stage, None)
+
+    def _finish(self, stage: Stage, error: TailraceError | None) -> None:
+        stage.done, stage.packed, stage.error = True, b"", stage.error or error
+        self._on_done(stage)
+
+
+def _as_error(reply: wire.Reply | TailraceError) -> TailraceError:
+    return reply if isinstance(reply, TailraceError) else ProtocolError(f"unexpected {reply}")

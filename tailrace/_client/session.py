@@ -1,0 +1,209 @@
+"""A client's connections: which requests are unanswered, and which never will be answered.
+
+ZeroMQ reconnects without a word, and what was in flight is then lost. So a connection with an old
+request pings, and the pong names the oldest request that the broker still owes an answer.
+"""
+
+import math
+import os
+import time
+import weakref
+from collections.abc import Callable, Generator, Sequence
+from typing import NamedTuple, TypeVar
+
+from tailrace import _wire as wire
+from tailrace._errors import (
+    BrokerUnavailableError,
+    ClosedError,
+    OutcomeUnknownError,
+    ProtocolError,
+    TailraceError,
+)
+
+Result = TypeVar("Result")
+Answer = TypeVar("Answer", bound=wire.Body)
+Script = Generator[float, None, Result]
+OnReply = Callable[[wire.Reply | TailraceError, list[memoryview]], None]
+
+NEVER = math.inf
+PING_SECONDS = 0.5
+_DOUBT_SECONDS = 1.0
+"""With a ping unanswered this long, new requests are held back, where their fate is known."""
+_RESET_SECONDS = 30.0
+"""With a ping unanswered this long, the socket is replaced: TCP may not know that it is dead."""
+
+
+class Lane(NamedTuple):
+    """The way to one worker. Credit is counted for each."""
+
+    url: str
+    worker: int
+
+
+def backoff_seconds(failures: int) -> float:
+    return min(0.5, 0.005 * 2.0 ** min(failures, 10))
+
+
+class _Connection:
+    def __init__(self) -> None:
+        self.calls: dict[int, tuple[float, OnReply]] = {}
+        """When each unanswered request was sent, and who waits for it; oldest first."""
+        self.heard = False
+        self.pinged_at = -NEVER
+        self.silent_since = NEVER
+        """When the first ping was sent after which nothing has arrived."""
+
+    def next_ping_at(self) -> float:
+        if self.silent_since < NEVER:
+            return self.pinged_at + PING_SECONDS
+        for sent_at, _ in self.calls.values():
+            return max(sent_at, self.pinged_at) + PING_SECONDS
+        return NEVER
+
+
+class Session:
+    def __init__(self, url: str, clock: Callable[[], float] = time.monotonic) -> None:
+        self.url = url
+        self.clock = clock
+        self.outbox: list[tuple[str, list[wire.Payload] | None]] = []
+        """Messages for the driver to send, by address. None closes that socket."""
+        self.news = 0
+        """Counts whatever could end a script's wait."""
+        self.closed = ""
+        """Why the client cannot be used any more."""
+        self.after_fork: list[Callable[[], None]] = []
+        self._connections: dict[str, _Connection] = {}
+        self._last_id = 0
+        self._garbled: ProtocolError | None = None
+        _sessions.add(self)
+
+    def check_open(self) -> None:
+        if self.closed:
+            raise ClosedError(self.closed)
+
+    def lanes(self, metadata: wire.Metadata, topic: wire.TopicMetadata) -> list[Lane]:
+        """The way to each partition of the topic."""
+        urls = {node: url or self.url for node, url in metadata.nodes}
+        return [Lane(urls[node], worker) for node, worker in topic.owners]
+
+    def reach(self, url: str) -> bool:
+        """Return whether the node answers, and start to call it if it is new."""
+        connection = self._connections.get(url)
+        if connection is None:
+            connection = self._connections[url] = _Connection()
+            self._ping(url, connection)
+        if connection.silent_since == NEVER:
+            return True
+        return connection.heard and self.clock() - connection.silent_since < _DOUBT_SECONDS
+
+    def send(
+        self, url: str, request: wire.Request, payloads: Sequence[wire.Payload], on_reply: OnReply
+    ) -> None:
+        """Send to a node that `reach` has just vouched for. `on_reply` is called once."""
+        request_id = self._post(url, request, payloads)
+        self._connections[url].calls[request_id] = (self.clock(), on_reply)
+
+    def _post(self, url: str, request: wire.Request, payloads: Sequence[wire.Payload]) -> int:
+        self._last_id += 1
+        self.outbox.append((url, [wire.encode_header(self._last_id, request), *payloads]))
+        return self._last_id
+
+    def _ping(self, url: str, connection: _Connection) -> None:
+        connection.pinged_at = self.clock()
+        connection.silent_since = min(connection.silent_since, connection.pinged_at)
+        self._post(url, wire.Ping(), ())
+
+    def receive(self, url: str, frames: list[memoryview]) -> None:
+        connection = self._connections.get(url)
+        if connection is None:
+            return
+        try:
+            request_id, reply = wire.decode_reply(frames[0])
+        except ProtocolError as error:
+            self._garbled = error
+            return
+        self.news += 1
+        connection.heard, connection.silent_since = True, NEVER
+        if isinstance(reply, wire.Pong):
+            self._give_up(url, connection, reply.oldest_pending)
+        elif call := connection.calls.pop(request_id, None):
+            call[1](reply.exception() if isinstance(reply, wire.Error) else reply, frames[1:])
+
+    def _give_up(self, url: str, connection: _Connection, below_id: float) -> None:
+        for request_id in [each for each in connection.calls if each < below_id]:
+            error = OutcomeUnknownError(f"the connection to {url} broke before the answer came")
+            connection.calls.pop(request_id)[1](error, [])
+
+    def advance(self) -> float:
+        """Do what is due. Return when to be called again."""
+        now, wake_at = self.clock(), NEVER
+        for url, connection in list(self._connections.items()):
+            if now - connection.silent_since >= _RESET_SECONDS:
+                del self._connections[url]
+                self.outbox.append((url, None))
+                self.news += 1
+                self._give_up(url, connection, NEVER)
+                continue
+            if now >= connection.next_ping_at():
+                self._ping(url, connection)
+            wake_at = min(wake_at, connection.next_ping_at())
+        return wake_at
+
+    def no_answer(self, url: str, waited: float) -> BrokerUnavailableError:
+        detail = self._garbled or "is it running?"
+        return BrokerUnavailableError(f"no answer from a broker at {url} in {waited:g} s; {detail}")
+
+    def await_contact(self, url: str, timeout: float, deadline: float = NEVER) -> Script[None]:
+        deadline = min(deadline, self.clock() + timeout)
+        while not self.reach(url):
+            if self.clock() >= deadline:
+                raise self.no_answer(url, timeout)
+            yield deadline
+
+    def ask(
+        self, request: wire.Request, kind: type[Answer], timeout: float, url: str | None = None
+    ) -> Script[Answer]:
+        """Send a request until it is answered, or has failed for good."""
+        url = url or self.url
+        deadline = self.clock() + timeout
+        changes_state = isinstance(request, wire.CatalogRequest)
+        failures = 0
+        while True:
+            yield from self.await_contact(url, timeout, deadline)
+            replies: list[wire.Reply | TailraceError] = []
+            self.send(url, request, (), lambda reply, _, to=replies: to.append(reply))  # type: ignore[misc]
+            while not replies:
+                if self.clock() >= deadline:
+                    error = self.no_answer(url, timeout)
+                    raise OutcomeUnknownError(*error.args) if changes_state else error
+                yield deadline
+            reply = replies[0]
+            if isinstance(reply, kind):
+                return reply
+            if not isinstance(reply, TailraceError):
+                raise ProtocolError(f"the broker answered {request} with {reply}")
+            failures += 1
+            if changes_state and reply.maybe_written:
+                raise reply
+            yield from self.back_off(reply, failures, deadline)
+
+    def back_off(self, error: TailraceError, failures: int, deadline: float) -> Script[None]:
+        """Wait before another try, or raise `error` if there is to be none."""
+        retry_at = self.clock() + backoff_seconds(failures)
+        if not error.retriable or retry_at >= deadline:
+            raise error
+        while self.clock() < retry_at:
+            yield retry_at
+
+
+_sessions: weakref.WeakSet[Session] = weakref.WeakSet()
+
+
+def _close_all_in_child() -> None:
+    for session in _sessions:
+        session.closed = "a client cannot be used after a fork; make a new one in the child"
+        for step in session.after_fork:
+            step()
+
+
+os.register_at_fork(after_in_child=_close_all_in_child)

@@ -1,0 +1,125 @@
+"""A broker in child processes of the application, for tests, notebooks and small programs."""
+
+import os
+import socket
+import subprocess
+import tempfile
+import weakref
+from pathlib import Path
+from typing import Self
+
+import msgspec
+
+from tailrace._errors import ClosedError, InvalidSettingError, StartupError
+from tailrace._launch import launch
+from tailrace._values import SettingValue
+from tailrace._wire import Error
+
+_START_SECONDS = 300.0  # Compiling the kernels and recovering a large log both take a while.
+_STOP_SECONDS = 60.0
+_MAX_STATUS_BYTES = 65_536
+
+
+class EmbeddedBroker:
+    """Runs from when it is made until it is closed, or this process ends.
+
+    The keywords are broker settings. `TAILRACE_*` variables are ignored. Without a directory it
+    uses a temporary one, which `close` removes.
+    """
+
+    url: str
+    data_directory: Path
+
+    def __init__(
+        self,
+        data_directory: str | os.PathLike[str] | None = None,
+        **settings: SettingValue | os.PathLike[str],
+    ) -> None:
+        self._temporary = None
+        if data_directory is None:
+            self._temporary = tempfile.TemporaryDirectory(prefix="tailrace-")
+            data_directory = self._temporary.name
+        self.data_directory = Path(data_directory).absolute()
+        self._settings = {**settings, "data_directory": self.data_directory}
+        self._closed = False
+        try:
+            self._start()
+        except BaseException:
+            if self._temporary:
+                self._temporary.cleanup()
+            raise
+
+    @property
+    def pid(self) -> int:
+        """The supervisor's process id."""
+        return self._process.pid
+
+    def _start(self) -> None:
+        try:
+            settings = msgspec.json.encode(self._settings, enc_hook=os.fspath).decode()
+        except TypeError as cause:
+            raise InvalidSettingError(
+                f"a setting is not text, a number or a path: {cause}"
+            ) from None
+        ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        with ours:
+            with theirs:
+                arguments = [str(os.getpid()), str(theirs.fileno())]
+                ours.send(settings.encode())
+                # A session of its own, so that Ctrl-C lets the application flush before it stops.
+                self._process = launch(
+                    "broker.embedded", arguments, [theirs.fileno()], new_session=True
+                )
+            self._stop = weakref.finalize(self, _stop, self._process, os.getpid())
+            try:
+                self.url = self._settings["listen"] = _read_url(ours)
+            except BaseException:
+                self._stop()
+                raise
+
+    def restart(self, *, kill: bool = False) -> None:
+        """Stop and start again, on the same URL. With `kill`, stop every process by SIGKILL."""
+        if self._closed:
+            raise ClosedError("the broker is closed")
+        if kill and self._process.poll() is None:
+            self._process.kill()  # The kernel then kills its children.
+        self._stop()
+        self._start()
+
+    def close(self) -> None:
+        """Finish the requests in flight, sync, and stop."""
+        self._closed = True
+        self._stop()
+        if self._temporary:
+            self._temporary.cleanup()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _read_url(status: socket.socket) -> str:
+    status.settimeout(_START_SECONDS)
+    try:
+        message = status.recv(_MAX_STATUS_BYTES)
+    except OSError as cause:
+        raise StartupError(f"the broker did not start: {cause}") from None
+    if not message:
+        raise StartupError("the broker ended while it started; standard error says why")
+    outcome = msgspec.json.decode(message, type=str | Error)
+    if isinstance(outcome, Error):
+        raise outcome.exception()
+    return str(outcome)
+
+
+def _stop(process: "subprocess.Popen[bytes]", parent_pid: int) -> None:
+    if os.getpid() != parent_pid:  # A forked child is exiting, and the broker is not its own.
+        return
+    process.terminate()
+    try:
+        process.wait(_STOP_SECONDS)
+    except subprocess.TimeoutExpired:
+        process.kill()
+        process.wait()

@@ -1,0 +1,30 @@
+"""Starts a module of the broker in a new interpreter.
+
+Never by `multiprocessing`: that would import the application's `__main__`, and applications often
+have a `workers.py` or a `broker.py` that would hide ours.
+"""
+
+import os
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+_INSTALLED_IN = str(Path(__file__).parents[1])
+
+
+def launch(
+    module: str, arguments: Sequence[str], descriptors: Sequence[int], *, new_session: bool = False
+) -> "subprocess.Popen[bytes]":
+    # The broker does no linear algebra, and each BLAS thread costs memory and start-up time.
+    environment = {**os.environ, "OPENBLAS_NUM_THREADS": "1"}
+    if path := environment.get("PYTHONPATH"):  # -P keeps out the current folder, but not this.
+        environment["PYTHONPATH"] = os.pathsep.join((_INSTALLED_IN, path))
+    return subprocess.Popen(
+        [sys.executable, "-P", "-m", module, *arguments],
+        env=environment,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.DEVNULL,
+        pass_fds=descriptors,
+        start_new_session=new_session,
+    )

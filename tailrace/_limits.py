@@ -1,0 +1,41 @@
+"""Fixed limits that the clients and the broker agree on. docs/protocol.md lists them."""
+
+KIB = 1024
+MIB = 1024 * KIB
+GIB = 1024 * MIB
+
+MAX_RECORD_BYTES = 64 * MIB
+"""The most that a topic's `max_message_bytes` can be."""
+
+BATCH_SLACK_BYTES = 64 * KIB
+"""What a batch may have beyond `max_message_bytes`, so that the largest record fits in one."""
+
+MAX_BATCH_BYTES = MAX_RECORD_BYTES + BATCH_SLACK_BYTES
+MAX_REQUEST_BYTES = MAX_BATCH_BYTES + 4 * MIB
+MAX_HEADER_BYTES = 4 * MIB
+MAX_FETCH_BYTES = 16 * MIB
+MAX_FETCH_WAIT_MS = 60_000
+MAX_PACKED_RECORDS = 100_000
+MAX_PARTITIONS = 16_384
+"""Of one topic, and of one request."""
+
+MAX_TOPICS = 10_000
+MAX_TOPIC_NAME = 249
+MAX_TIMESTAMP_MS = 253_402_300_799_999
+"""The end of the year 9999."""
+
+CREDIT_BYTES = 16 * MIB
+"""What one connection may have in flight at one worker."""
+
+REQUEST_COST_BYTES = 64 * KIB
+"""What a request costs on top of its payloads, which bounds the number of requests too."""
+
+FETCH_COST_BYTES = MIB
+
+
+def format_bytes(count: float) -> str:
+    """Write a size as people read it: `9.1 MiB`."""
+    for unit, size in (("GiB", GIB), ("MiB", MIB), ("KiB", KIB)):
+        if count >= size:
+            return f"{count / size:.1f}".removesuffix(".0") + f" {unit}"
+    return f"{count:.0f} B"

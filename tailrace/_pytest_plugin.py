@@ -1,0 +1,14 @@
+"""The `tailrace_broker` fixture. pytest finds it through the package's entry point."""
+
+from collections.abc import Iterator
+
+import pytest
+
+from tailrace._embedded import EmbeddedBroker
+
+
+@pytest.fixture
+def tailrace_broker() -> Iterator[EmbeddedBroker]:
+    """A running broker with one worker and no topics, which lasts for one test."""
+    with EmbeddedBroker(workers=1) as broker:
+        yield broker

@@ -1,0 +1,248 @@
+"""The messages between a client and a router. docs/protocol.md is their reference.
+
+A message is one msgpack header, `[version, request id, body]`, and then payload frames. Bodies
+have named fields and unknown ones are skipped, so a field can be added without a new version.
+"""
+
+from collections.abc import Sequence
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from tailrace import _errors, _limits
+from tailrace._errors import ProtocolError, TailraceError, UnsupportedVersionError
+from tailrace._values import BrokerInfo, SettingValue
+
+VERSION = 1
+DEFAULT_URL = "tcp://127.0.0.1:5570"
+
+Payload = bytes | bytearray | memoryview
+Format = Literal["batch", "records"]
+Natural = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+Name = Annotated[str, Meta(max_length=1024)]
+Settings = Annotated[dict[Name, SettingValue], Meta(max_length=100)]
+_FEW = Meta(max_length=_limits.MAX_PARTITIONS)
+
+
+class Body(Struct, tag_field="type"):
+    """What a header carries: a request or a reply."""
+
+
+class Error(Body, tag="error"):
+    """The reply to a request that failed as a whole, and the error of one part."""
+
+    code: str
+    message: str
+    retriable: bool = False
+    maybe_written: bool = False
+
+    @classmethod
+    def of(cls, error: TailraceError) -> "Error":
+        return cls(error.code, str(error), error.retriable, error.maybe_written)
+
+    def exception(self) -> TailraceError:
+        error = _errors.BY_CODE.get(self.code, TailraceError)(self.message)
+        error.maybe_written = self.maybe_written
+        return error
+
+
+class Done(Body, tag="done"):
+    pass
+
+
+class Ping(Body, tag="ping"):
+    pass
+
+
+class Pong(Body, tag="pong"):
+    oldest_pending: int
+    """No request of this connection with a lower id will be answered after this."""
+
+
+class GetMetadata(Body, tag="get_metadata"):
+    topics: Annotated[list[Name], Meta(max_length=_limits.MAX_TOPICS)] | None = None
+    create: bool = False
+
+
+class TopicMetadata(Struct):
+    name: str
+    id: int
+    owners: list[tuple[int, int]]
+    """The node and the worker of each partition."""
+    settings: dict[str, SettingValue]
+
+
+class Metadata(Body, tag="metadata"):
+    catalog_version: int
+    nodes: list[tuple[int, str | None]]
+    """Each node's id and URL. None stands for the address that the client called."""
+    topics: list[TopicMetadata]
+
+
+class Part(Struct):
+    """Names one partition in a request."""
+
+    topic: Name
+    partition: Natural
+    topic_id: Natural = 0
+    """0 means whichever topic has the name now."""
+
+
+class Produce(Body, tag="produce"):
+    """Followed by one payload frame for each part."""
+
+    parts: Annotated[list[Part], _FEW]
+    format: Format = "records"
+
+
+class ProducedPart(Struct, omit_defaults=True):
+    offset: int = -1
+    error: Error | None = None
+
+
+class Produced(Body, tag="produced"):
+    parts: list[ProducedPart]
+    catalog_version: int = 0
+
+
+class FetchPart(Part, kw_only=True):
+    offset: Natural
+    epoch: Natural = 0
+    """The epoch that came with the records before `offset`. 0 if there were none."""
+
+
+class Fetch(Body, tag="fetch"):
+    parts: Annotated[list[FetchPart], _FEW]
+    max_bytes: Natural = _limits.MIB
+    max_wait_ms: Annotated[int, Meta(ge=0, le=_limits.MAX_FETCH_WAIT_MS)] = 0
+    format: Format = "records"
+
+
+class FetchedPart(Struct):
+    topic: str
+    partition: int
+    next_offset: int = -1
+    end_offset: int = -1
+    epoch: int = 0
+    gap: Literal["trimmed", "evicted", "lost"] | None = None
+    """Why the offsets from the one asked for up to `next_offset` cannot be had."""
+    rewound: bool = False
+    """The log forked at `next_offset`, below the offset asked for."""
+    error: Error | None = None
+
+
+class Fetched(Body, tag="fetched"):
+    """Only the partitions that have news, each with one payload frame."""
+
+    parts: list[FetchedPart]
+    catalog_version: int = 0
+
+
+class OffsetsPart(Part):
+    timestamp_ms: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
+
+
+class GetOffsets(Body, tag="get_offsets"):
+    parts: Annotated[list[OffsetsPart], _FEW]
+
+
+class PartOffsets(Struct):
+    start_offset: int = -1
+    end_offset: int = -1
+    size_bytes: int = 0
+    offset: int | None = None
+    """The first offset at or after `timestamp_ms`."""
+    error: Error | None = None
+
+
+class Offsets(Body, tag="offsets"):
+    parts: list[PartOffsets]
+    catalog_version: int = 0
+
+
+class CreateTopic(Body, tag="create_topic"):
+    topic: Name
+    partitions: int = 1
+    settings: Settings = {}
+    exist_ok: bool = False
+
+
+class AlterTopic(Body, tag="alter_topic"):
+    topic: Name
+    partitions: int | None = None
+    """The new total."""
+    settings: Settings = {}
+    """A value of None goes back to the broker's default."""
+
+
+class DeleteTopic(Body, tag="delete_topic"):
+    topic: Name
+
+
+class GetInfo(Body, tag="get_info"):
+    pass
+
+
+class Info(Body, tag="info"):
+    broker: BrokerInfo
+
+
+CatalogRequest = CreateTopic | AlterTopic | DeleteTopic
+PartsRequest = Produce | Fetch | GetOffsets
+Request = PartsRequest | CatalogRequest | Ping | GetMetadata | GetInfo
+Reply = Produced | Fetched | Offsets | Done | Pong | Metadata | Info | Error
+
+_encode = msgspec.msgpack.Encoder().encode
+_decode_request = msgspec.msgpack.Decoder(tuple[Literal[1], Natural, Request]).decode
+_decode_reply = msgspec.msgpack.Decoder(tuple[Literal[1], int, Reply]).decode
+_MALFORMED = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+
+
+class _Envelope(Struct, array_like=True):
+    """What every version of a header starts with."""
+
+    version: int
+    request_id: Natural
+
+
+def encode_header(request_id: int, body: Request | Reply) -> bytes:
+    return _encode((VERSION, request_id, body))
+
+
+def decode_request(header: Payload) -> tuple[int, Request | Error]:
+    """Return the request's id and body, or the error to answer it with. An unreadable id is 0."""
+    if len(header) > _limits.MAX_HEADER_BYTES:
+        limit = _limits.format_bytes(_limits.MAX_HEADER_BYTES)
+        return 0, Error.of(ProtocolError(f"the header is over the limit of {limit}"))
+    try:
+        _, request_id, request = _decode_request(header)
+    except _MALFORMED as cause:
+        return _refusal(header, f"malformed header: {str(cause)[:300]}")
+    return request_id, request
+
+
+def _refusal(header: Payload, reason: str) -> tuple[int, Error]:
+    try:
+        envelope = msgspec.msgpack.decode(header, type=_Envelope)
+    except _MALFORMED:
+        return 0, Error.of(ProtocolError(reason))
+    if envelope.version != VERSION:
+        reason = f"protocol version {envelope.version} is unknown; this broker speaks {VERSION}"
+        return envelope.request_id, Error.of(UnsupportedVersionError(reason))
+    return envelope.request_id, Error.of(ProtocolError(reason))
+
+
+def decode_reply(header: Payload) -> tuple[int, Reply]:
+    try:
+        _, request_id, reply = _decode_reply(header)
+    except _MALFORMED as cause:
+        raise ProtocolError(f"the reply is not from a Tailrace broker: {cause}") from None
+    return request_id, reply
+
+
+def cost_bytes(request: Request, payloads: Sequence[Payload]) -> int:
+    """What a request takes of its connection's credit until it is answered."""
+    if isinstance(request, Fetch):
+        return _limits.FETCH_COST_BYTES
+    return _limits.REQUEST_COST_BYTES + sum(map(len, payloads))

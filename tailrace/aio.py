@@ -1,0 +1,287 @@
+"""The clients for asyncio. They take the same options as the blocking ones, and behave alike.
+
+A client belongs to the event loop that first uses it. Entering a producer or a consumer, or its
+first call, loads the kernels in a thread, so that they never compile on the loop.
+"""
+
+import asyncio
+import importlib
+import inspect
+import logging
+from collections.abc import AsyncIterator, Callable, Generator, Iterable, Mapping
+from types import TracebackType
+from typing import Any, Self
+
+from tailrace._client import admin, consumer, producer
+from tailrace._client.consumer import Ends, Start
+from tailrace._client.loop_driver import LoopDriver
+from tailrace._client.session import Session
+from tailrace._errors import InvalidArgumentError, TailraceError
+from tailrace._records.rows import Headers
+from tailrace._values import Ack, BrokerInfo, Gap, Record, SettingValue, TopicDescription
+from tailrace._wire import DEFAULT_URL, Payload
+
+__all__ = ["Admin", "Consumer", "Producer", "Receipt"]
+
+_log = logging.getLogger("tailrace")
+
+
+class Receipt(producer.BaseReceipt, gc=False, eq=False):
+    """Await it to send at once and learn where the record is. It raises if the record failed."""
+
+    async def result(self, timeout: float | None = None) -> Ack:
+        if not self.done():
+            owner: Producer = self._stage.producer
+            assert owner._core
+            await owner._driver.run(owner._core.wait(self, timeout))
+        return producer.result_of(self)
+
+    def __await__(self) -> Generator[Any, None, Ack]:
+        return self.result().__await__()
+
+    __hash__ = object.__hash__  # asyncio.gather needs it.
+
+
+class Producer:
+    """Sends records in batches, in order for each partition."""
+
+    def __init__(
+        self,
+        url: str = DEFAULT_URL,
+        *,
+        linger: float = producer.DEFAULT_LINGER,
+        buffer_bytes: int = producer.DEFAULT_BUFFER_BYTES,
+        delivery_timeout: float = producer.DEFAULT_DELIVERY_TIMEOUT,
+        compression: str | None = None,
+        partitioner: str = "murmur2",
+    ) -> None:
+        self._options = producer.ProducerOptions(
+            linger, buffer_bytes, delivery_timeout, compression, partitioner
+        )
+        self._session = Session(url)
+        self._driver = LoopDriver(self._session, self._advance)
+        self._core: producer.ProducerCore[Receipt] | None = None
+        self._opening = asyncio.Lock()
+
+    def _advance(self) -> float:
+        return (self._core or self._session).advance()
+
+    async def _open(self) -> producer.ProducerCore[Receipt]:
+        async with self._opening:
+            if self._core is None:
+                await asyncio.to_thread(importlib.import_module, "tailrace._records.builder")
+                self._core = producer.ProducerCore(
+                    self._session, self._options, self, Receipt, self._driver.nudge
+                )
+        return self._core
+
+    async def send(
+        self,
+        topic: str,
+        value: Payload | None,
+        *,
+        key: Payload | None = None,
+        headers: Headers | None = None,
+        timestamp_ms: int | None = None,
+        partition: int | None = None,
+    ) -> Receipt:
+        """Buffer one record, waiting only if the buffer is full. None is a tombstone."""
+        core = self._core or await self._open()
+        receipt = core.try_send(topic, value, key, headers, timestamp_ms, partition)
+        if receipt is None:
+            return await self._driver.run(
+                core.send(topic, value, key, headers, timestamp_ms, partition)
+            )
+        return receipt
+
+    async def send_many(
+        self,
+        topic: str,
+        values: Iterable[Payload | None],
+        *,
+        keys: Iterable[Payload | None] | None = None,
+        headers: Iterable[Headers | None] | None = None,
+        timestamps_ms: Iterable[int | None] | None = None,
+        partition: int | None = None,
+    ) -> Receipt:
+        """Send many records at once, several times faster than `send`, under one receipt."""
+        core = self._core or await self._open()
+        return await self._driver.run(
+            core.send_many(topic, values, keys, headers, timestamps_ms, partition)
+        )
+
+    async def flush(self, timeout: float | None = None) -> None:
+        """Wait for all records sent so far. Raise, once, if any failed since the last flush."""
+        self._session.check_open()
+        if self._core:
+            await self._driver.run(self._core.flush(timeout))
+
+    async def close(self, timeout: float | None = None) -> None:
+        """Flush, and let go of the connection. What `timeout` leaves unacknowledged fails."""
+        if self._session.closed:
+            return
+        try:
+            await self.flush(timeout)
+        finally:
+            if self._core:
+                self._core.abandon()
+            self._driver.close("the producer is closed")
+        if self._core:
+            self._core.raise_failure()  # Of what other tasks sent during the flush.
+
+    async def __aenter__(self) -> Self:
+        await self._open()
+        return self
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: object, traceback: TracebackType | None
+    ) -> None:
+        if kind not in (asyncio.CancelledError, KeyboardInterrupt):
+            await self.close()
+            return
+        try:
+            await self.close(producer.INTERRUPTED_FLUSH_SECONDS)
+        except TailraceError as failure:
+            _log.error(producer.ENDED_EARLY, failure)
+
+
+class Consumer(consumer.Positions):
+    """Reads partitions in order. `on_gap` may be a coroutine function."""
+
+    def __init__(
+        self,
+        url: str = DEFAULT_URL,
+        *topics: str,
+        assign: Mapping[str, Iterable[int]] | None = None,
+        start: Start = "earliest",
+        fetch_bytes: int = consumer.DEFAULT_FETCH_BYTES,
+        on_gap: Callable[[Gap], object] | None = None,
+        timeout: float = admin.DEFAULT_TIMEOUT,
+    ) -> None:
+        self._on_gap = on_gap
+        self._gaps: list[Gap] = []
+        self._options = consumer.ConsumerOptions(
+            topics, assign, start, fetch_bytes, on_gap and self._gaps.append, timeout
+        )
+        self._session = Session(url)
+        self._driver = LoopDriver(self._session, self._session.advance)
+        self._opened: consumer.ConsumerCore | None = None
+        self._opening = asyncio.Lock()
+
+    @property
+    def _core(self) -> consumer.ConsumerCore:  # type: ignore[override]
+        if self._opened is None:
+            raise InvalidArgumentError("the consumer has no positions yet: enter it, or poll")
+        return self._opened
+
+    async def _open(self) -> consumer.ConsumerCore:
+        async with self._opening:
+            if self._opened is None:
+                await asyncio.to_thread(importlib.import_module, "tailrace._records.unpacker")
+                core = consumer.ConsumerCore(self._session, self._options)
+                await self._driver.run(core.open())
+                self._opened = core
+        return self._opened
+
+    async def _report_gap(self) -> None:
+        if self._gaps and self._on_gap:
+            outcome = self._on_gap(self._gaps.pop())
+            if inspect.isawaitable(outcome):
+                await outcome
+
+    async def poll(self, timeout: float = 1.0, max_records: int | None = None) -> list[Record]:
+        """Return the records that are ready. Empty means the broker had none for `timeout`."""
+        core = self._opened or await self._open()
+        deadline = core.deadline(timeout, max_records)
+        while await self._driver.run(core.wait(deadline)):
+            if records := core.take_list(max_records):
+                return records
+            await self._report_gap()
+        return []
+
+    async def read_to_end(self) -> AsyncIterator[Record]:
+        """Iterate up to where each partition ends when the iteration starts."""
+        core = await self._open()
+        async for record in self._records(await self._driver.run(core.ends())):
+            yield record
+
+    def __aiter__(self) -> AsyncIterator[Record]:
+        """Iterate for ever, waiting for new records."""
+        return self._records(None)
+
+    async def _records(self, ends: Ends | None) -> AsyncIterator[Record]:
+        core = await self._open()
+        while await self._driver.run(core.wait(ends=ends)):
+            for record in core.take():
+                yield record
+            await self._report_gap()
+
+    async def seek(self, topic: str, partition: int, start: Start) -> None:
+        """Go to "earliest", "latest", an offset, or the first record at or after a datetime."""
+        await self._driver.run((await self._open()).seek(topic, partition, start))
+
+    async def lag(self) -> dict[tuple[str, int], int]:
+        """How many offsets lie between the position and the end, for each partition."""
+        return await self._driver.run((await self._open()).lag())
+
+    async def close(self) -> None:
+        self._driver.close("the consumer is closed")
+
+    async def __aenter__(self) -> Self:
+        try:
+            await self._open()
+        except BaseException:
+            await self.close()
+            raise
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+
+class Admin:
+    """Manages topics. A call fails after `timeout` without an answer."""
+
+    def __init__(self, url: str = DEFAULT_URL, *, timeout: float = admin.DEFAULT_TIMEOUT) -> None:
+        session = Session(url)
+        self._core = admin.AdminCore(session, timeout)
+        self._driver = LoopDriver(session, session.advance)
+
+    async def create_topic(
+        self, topic: str, *, partitions: int = 1, exist_ok: bool = False, **settings: SettingValue
+    ) -> None:
+        """With `exist_ok`, raise only if the topic is there with other partitions or settings."""
+        await self._driver.run(self._core.create_topic(topic, partitions, exist_ok, settings))
+
+    async def alter_topic(self, topic: str, **settings: SettingValue) -> None:
+        """Change settings. None puts one back to the broker's default."""
+        await self._driver.run(self._core.alter_topic(topic, None, settings))
+
+    async def add_partitions(self, topic: str, total: int) -> None:
+        """Grow the topic to `total` partitions. Keys then map to other partitions than before."""
+        await self._driver.run(self._core.alter_topic(topic, total, {}))
+
+    async def delete_topic(self, topic: str) -> None:
+        await self._driver.run(self._core.delete_topic(topic))
+
+    async def list_topics(self) -> list[str]:
+        return await self._driver.run(self._core.list_topics())
+
+    async def describe_topic(self, topic: str) -> TopicDescription:
+        return await self._driver.run(self._core.describe_topic(topic))
+
+    async def offset_at(self, topic: str, partition: int, timestamp_ms: int) -> int | None:
+        """The offset of the first record at or after that time, or None."""
+        return await self._driver.run(self._core.offset_at(topic, partition, timestamp_ms))
+
+    async def info(self) -> BrokerInfo:
+        return await self._driver.run(self._core.info())
+
+    async def close(self) -> None:
+        self._driver.close("the admin client is closed")
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
