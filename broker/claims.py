@@ -1,0 +1,90 @@
+"""Makes sure that no other broker has the data directory or the address, or says which has."""
+
+import errno
+import fcntl
+import os
+import socket
+import time
+
+import psutil
+
+from tailrace import Admin, InvalidArgumentError, InvalidSettingError, StartupError, TailraceError
+from tailrace._client.sockets import check_url
+from workers import catalog, durable
+from workers.api.data_directory import DataDirectory
+
+_DYING_SECONDS = 10.0
+"""How long the workers of a broker that was killed may take to let go."""
+
+
+def claim_directory(directory: DataDirectory) -> int:
+    """Lock and prepare the directory. It stays locked while any copy of the descriptor is open."""
+    try:
+        if not directory.root.is_dir():
+            durable.make_folder(directory.root)
+        lock = os.open(directory.lock, os.O_RDWR | os.O_CREAT, durable.PRIVATE_FILE)
+        try:
+            _take(lock, directory)
+            sign(lock, "")
+            catalog.prepare(directory)
+        except BaseException:
+            os.close(lock)
+            raise
+    except OSError as cause:
+        raise StartupError(f"cannot use {directory.root} as the data directory: {cause}") from None
+    return lock
+
+
+def sign(lock: int, url: str) -> None:
+    """Say in the lock file who holds it. Always the same length, so a full disk does not matter."""
+    os.pwrite(lock, f"{os.getpid()} {url}".encode().ljust(255) + b"\n", 0)
+
+
+def _take(lock: int, directory: DataDirectory) -> None:
+    deadline = time.monotonic() + _DYING_SECONDS
+    while True:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return
+        except BlockingIOError:
+            pid, _, url = os.pread(lock, 256, 0).decode(errors="replace").strip().partition(" ")
+        if _is_running(pid) or time.monotonic() >= deadline:
+            where = f", on {url}" if url else ""
+            raise StartupError(f"{directory.root} is in use by another broker (pid {pid}{where})")
+        time.sleep(0.02)
+
+
+def _is_running(pid: str) -> bool:
+    try:
+        return psutil.Process(int(pid)).status() not in (psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD)
+    except (ValueError, psutil.Error):
+        return False
+
+
+def check_address(url: str) -> None:
+    try:
+        check_url(url.replace("//*:", "//0.0.0.0:"))
+    except InvalidArgumentError as cause:
+        raise InvalidSettingError(f"listen: {cause}") from None
+    # ZeroMQ would take a live path away from its listener without a word.
+    if url.startswith("ipc://"):
+        with socket.socket(socket.AF_UNIX) as probe:
+            probe.setblocking(False)
+            path = url.removeprefix("ipc://")
+            outcome = probe.connect_ex("\0" + path[1:] if path.startswith("@") else path)
+        if outcome in (0, errno.EAGAIN):
+            raise address_in_use(url)
+        if os.path.isfile(path):
+            raise StartupError(f"cannot listen on {url}: it would replace that file")
+
+
+def address_in_use(url: str) -> StartupError:
+    try:
+        local = url.replace("//*:", "//127.0.0.1:").replace("//0.0.0.0:", "//127.0.0.1:")
+        with Admin(local, timeout=2) as admin:
+            other = admin.info()
+    except TailraceError:
+        return StartupError(f"{url} is in use by another program")
+    return StartupError(
+        f"{url} is in use by another broker (pid {other.pid}, data in {other.data_directory})"
+    )

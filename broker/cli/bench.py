@@ -1,0 +1,51 @@
+"""`tailrace bench`."""
+
+import contextlib
+import statistics
+
+import click
+
+import tailrace
+from broker.cli import options
+from broker.cli.output import print_json, print_table
+from tailrace._limits import MIB
+from tuning import trials
+
+_ACKS = 1000
+
+
+@click.command()
+@click.option(
+    "--url",
+    help="Measure this broker, on topics that are then deleted.  [default: a temporary broker]",
+)
+@click.option("--records", type=click.IntRange(1), default=1_000_000, show_default=True)
+@click.option(
+    "--size",
+    type=click.IntRange(0, MIB),
+    default=100,
+    show_default=True,
+    help="Bytes in each record.",
+)
+@options.as_json
+def bench(url: str | None, records: int, size: int, as_json: bool) -> None:
+    """Measure produce and consume rates, and the time to an ack, on this machine."""
+    with contextlib.ExitStack() as stack:
+        url = url or stack.enter_context(tailrace.EmbeddedBroker(pin_workers=True)).url
+        options.connect(url)
+        with trials.scratch_topic(url) as topic:
+            rates = {"send_many": trials.send_many(url, topic, records, size)}
+            rates["consume"] = trials.consume(url, topic, records)
+        with trials.scratch_topic(url) as topic:
+            rates["send"] = trials.send(url, topic, records, size)
+            waits = trials.ack_seconds(url, topic, min(_ACKS, records + 1), size)
+    cuts = statistics.quantiles(waits, n=100, method="inclusive")
+    acks = {"p50": round(cuts[49] * 1e6), "p99": round(cuts[98] * 1e6)}
+    if as_json:
+        print_json({"records_per_second": rates, "ack_microseconds": acks})
+        return
+    print_table(
+        ("", "records/s", "MB/s"),
+        [(name, f"{rate:,.0f}", f"{rate * size / 1e6:,.0f}") for name, rate in rates.items()],
+    )
+    print(f"One record's ack: p50 {acks['p50']} µs, p99 {acks['p99']} µs")

@@ -1,0 +1,62 @@
+"""Records as lines of JSON. Bytes are a string if they are UTF-8, and else `{"base64": ...}`."""
+
+from collections.abc import Iterable
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta, Struct
+
+from tailrace import Record
+from tailrace._limits import MAX_TIMESTAMP_MS
+
+
+class _Binary(Struct, forbid_unknown_fields=True):
+    base64: bytes
+
+
+_Blob = str | _Binary | None
+
+
+class Line(Struct, kw_only=True, forbid_unknown_fields=True):
+    """`produce` takes the first three fields, so that it can read `consume`, but ignores them."""
+
+    topic: str | None = None
+    partition: int | None = None
+    offset: int | None = None
+    timestamp_ms: Annotated[int, Meta(ge=-1, le=MAX_TIMESTAMP_MS)] | None = None
+    key: _Blob = None
+    value: _Blob
+    headers: list[tuple[str, _Blob]] | None = None
+
+
+decode_line = msgspec.json.Decoder(Line).decode
+
+
+def from_blob(blob: _Blob) -> bytes | None:
+    if isinstance(blob, _Binary):
+        return blob.base64
+    return None if blob is None else blob.encode()
+
+
+def _to_blob(data: bytes | None) -> _Blob:
+    if data is None:
+        return None
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return _Binary(data)
+
+
+def encode_lines(records: Iterable[Record]) -> bytes:
+    return msgspec.json.Encoder().encode_lines(
+        Line(
+            topic=record.topic,
+            partition=record.partition,
+            offset=record.offset,
+            timestamp_ms=record.timestamp_ms,
+            key=_to_blob(record.key),
+            value=_to_blob(record.value),
+            headers=[(name, _to_blob(value)) for name, value in record.headers],
+        )
+        for record in records
+    )

@@ -1,0 +1,135 @@
+"""`tailrace produce`."""
+
+import contextlib
+import io
+import os
+import sys
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+
+import click
+import msgspec
+
+import tailrace
+from broker.cli import options
+from broker.cli.json_records import decode_line, from_blob
+from broker.cli.lines import Quirks, cleaned, read_lines
+from broker.cli.output import say
+from tailrace._client.arguments import topic_name
+from tailrace._records.layout import CODECS
+
+_DELIVERY_SECONDS = 30.0
+
+
+@click.command()
+@click.argument("topic")
+@click.argument("file", type=click.File("rb"), default="-")
+@options.record_format
+@click.option("--key", help="The key of every record that has none of its own.")
+@click.option("--partition", type=click.IntRange(0), help="Send every record to this partition.")
+@click.option("--compression", type=click.Choice(CODECS, case_sensitive=False), default="none")
+@click.option(
+    "--clean", is_flag=True, help="Drop carriage returns, a BOM and blank lines from text."
+)
+@options.url
+def produce(
+    topic: str,
+    file: io.BufferedIOBase,
+    form: str,
+    key: str | None,
+    partition: int | None,
+    compression: str,
+    clean: bool,
+    url: str,
+) -> None:
+    """Send each line of FILE, or of standard input, as one record.
+
+    Exit 0 means that the broker has acknowledged every one.
+    """
+    topic_name(topic)
+    options.connect(url)
+    producer = tailrace.Producer(url, compression=compression, delivery_timeout=_DELIVERY_SECONDS)
+    sender = _Sender(producer, topic, None if key is None else os.fsencode(key), partition)
+    quirks, started = Quirks(), time.monotonic()
+    with producer, _progress(file) as on_read:
+        for lines in read_lines(file, on_read):
+            if form == "json":
+                sender.send_json(lines)
+            elif clean:
+                sender.send_text([line for line in map(cleaned, lines) if line.strip()], len(lines))
+            else:
+                quirks.mention(lines)
+                sender.send_text(lines, len(lines))
+        sender.confirm(wait=True)
+    say(f"Produced {sender.records:,} records to {topic} in {time.monotonic() - started:.2f} s")
+
+
+class _Sender:
+    def __init__(
+        self, producer: tailrace.Producer, topic: str, key: bytes | None, partition: int | None
+    ) -> None:
+        self._producer = producer
+        self._topic = topic
+        self._key = key
+        self._partition = partition
+        self._unconfirmed: deque[tuple[tailrace.Receipt, int, int]] = deque()
+        """Each with the first and the last line that it covers."""
+        self._lines = 0
+        self.records = 0
+
+    def send_text(self, values: list[bytes], lines: int) -> None:
+        keys = None if self._key is None else [self._key] * len(values)
+        receipt = self._producer.send_many(
+            self._topic, values, keys=keys, partition=self._partition
+        )
+        self._track(receipt, lines)
+
+    def send_json(self, lines: list[bytes]) -> None:
+        parsed, problem = [], None
+        for number, line in enumerate(map(cleaned, lines), self._lines + 1):
+            try:
+                if line.strip():
+                    parsed.append(decode_line(line))
+            except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as cause:
+                problem = f"line {number} is not a record: {cause}. The lines before it were sent"
+                break
+        receipt = self._producer.send_many(
+            self._topic,
+            [from_blob(line.value) for line in parsed],
+            keys=[self._key if line.key is None else from_blob(line.key) for line in parsed],
+            headers=[[(n, from_blob(v)) for n, v in line.headers or ()] for line in parsed],
+            timestamps_ms=[line.timestamp_ms for line in parsed],
+            partition=self._partition,
+        )
+        self._track(receipt, len(lines))
+        if problem:
+            raise tailrace.InvalidRecordError(problem)
+
+    def _track(self, receipt: tailrace.Receipt, lines: int) -> None:
+        self._unconfirmed.append((receipt, self._lines + 1, self._lines + lines))
+        self._lines += lines
+        self.confirm(wait=False)
+
+    def confirm(self, *, wait: bool) -> None:
+        while self._unconfirmed and (wait or self._unconfirmed[0][0].done()):
+            receipt, first, last = self._unconfirmed.popleft()
+            try:
+                self.records += receipt.result().count
+            except tailrace.TailraceError:
+                say(f"Not all of lines {first} to {last} were stored; stopped at {self._lines}.")
+                raise
+
+
+@contextlib.contextmanager
+def _progress(file: io.BufferedIOBase) -> Iterator[Callable[[int], None]]:
+    if not (sys.stderr.isatty() and file.seekable() and not file.isatty()):
+        yield lambda _: None
+        return
+    from rich import progress
+    from rich.console import Console
+
+    columns = progress.BarColumn(), progress.DownloadColumn(), progress.TransferSpeedColumn()
+    with progress.Progress(*columns, console=Console(stderr=True)) as bar:
+        task = bar.add_task("", total=os.fstat(file.fileno()).st_size - file.tell())
+        yield lambda size: bar.advance(task, size)

@@ -1,0 +1,97 @@
+"""`tailrace topics`."""
+
+import click
+import msgspec
+
+from broker.cli import options
+from broker.cli.output import print_json, print_table, say
+from tailrace._limits import format_bytes
+
+
+@click.group()
+def topics() -> None:
+    """Create, list, describe, alter and delete topics."""
+
+
+@topics.command()
+@click.argument("name")
+@click.option("--partitions", type=click.IntRange(1), default=1, show_default=True)
+@click.option("--exist-ok", is_flag=True, help="Succeed if it is there with the same settings.")
+@options.settings
+@options.url
+def create(
+    name: str, partitions: int, exist_ok: bool, settings: list[tuple[str, str]], url: str
+) -> None:
+    """Create a topic."""
+    admin = options.connect(url)
+    # Not by keyword, where a setting named `partitions` would be taken for the argument.
+    admin._driver.run(admin._core.create_topic(name, partitions, exist_ok, dict(settings)))
+    say(f"Created topic {name}; partitions: {partitions}")
+
+
+@topics.command("list")
+@options.as_json
+@options.url
+def list_topics(as_json: bool, url: str) -> None:
+    """Print the name of each topic."""
+    names = options.connect(url).list_topics()
+    if as_json:
+        print_json(names)
+    elif names:
+        print("\n".join(names))
+
+
+@topics.command()
+@click.argument("name")
+@options.as_json
+@options.url
+def describe(name: str, as_json: bool, url: str) -> None:
+    """Print a topic's partitions and settings."""
+    from workers.api.topics import TopicSettings
+
+    topic = options.connect(url).describe_topic(name)
+    acks = msgspec.convert(topic.settings, TopicSettings).describe_acks()
+    if as_json:
+        print_json(msgspec.structs.asdict(topic) | {"acks": acks})
+        return
+    print(f"Topic {topic.name}: {acks}.\n")
+    print_table(
+        ("partition", "start offset", "end offset", "size"),
+        [
+            (p.id, p.start_offset, p.end_offset, format_bytes(p.size_bytes))
+            for p in topic.partitions
+        ],
+    )
+    print()
+    print_table(("setting", "value"), topic.settings.items())
+
+
+@topics.command()
+@click.argument("name")
+@click.option("--partitions", type=click.IntRange(1), help="Grow to this many partitions.")
+@options.settings
+@click.option("--unset", metavar="KEY", multiple=True, help="Go back to the broker's default.")
+@options.url
+def alter(
+    name: str,
+    partitions: int | None,
+    settings: list[tuple[str, str]],
+    unset: tuple[str, ...],
+    url: str,
+) -> None:
+    """Change a topic's settings, or add partitions."""
+    if not (partitions or settings or unset):
+        raise click.UsageError("give --partitions, --set or --unset")
+    admin = options.connect(url)
+    changes = {**dict.fromkeys(unset), **dict(settings)}
+    admin._driver.run(admin._core.alter_topic(name, partitions, changes))
+    say(f"Altered topic {name}")
+
+
+@topics.command()
+@click.argument("name")
+@options.url
+def delete(name: str, url: str) -> None:
+    """Delete a topic and all of its records."""
+    options.connect(url).delete_topic(name)
+    say(f"Deleted topic {name}")

@@ -1,0 +1,35 @@
+"""The supervisor of an `EmbeddedBroker`. Its settings come over a socket, and its URL goes back."""
+
+import socket
+import sys
+
+import msgspec
+
+from broker import settings
+from broker.supervisor import Supervisor
+from tailrace import TailraceError
+from tailrace._limits import MIB
+from tailrace._wire import Error
+from workers.api.setting_kinds import fold
+
+_DEFAULTS = {"listen": "tcp://127.0.0.1:0", "pin_workers": False}
+
+
+def main() -> None:
+    parent_pid, parent = int(sys.argv[1]), socket.socket(fileno=int(sys.argv[2]))
+
+    def report(outcome: str | Error) -> None:
+        parent.send(msgspec.json.encode(outcome))
+
+    given = msgspec.json.decode(parent.recv(MIB), type=dict[str, object])
+    defaults = {key: value for key, value in _DEFAULTS.items() if fold(key) not in map(fold, given)}
+    try:
+        loaded = settings.load((defaults | given).items(), {})
+        raise SystemExit(0 if Supervisor(loaded, report, parent_pid).run() else 1)
+    except TailraceError as error:
+        report(Error.of(error))
+        raise SystemExit(1) from None
+
+
+if __name__ == "__main__":
+    main()

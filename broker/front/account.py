@@ -1,0 +1,47 @@
+"""What one client has in flight. A ROUTER cannot pause one peer, so past a limit it is refused."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+from tailrace import _wire as wire
+from tailrace._errors import OverloadedError
+from tailrace._limits import CREDIT_BYTES, MIB, format_bytes
+
+MAX_UNSENT_BYTES = 16 * MIB
+"""Of answers that a client has not read. Past it, that client is refused until it reads."""
+
+Deliver = Callable[["Account", int, wire.Reply, Sequence[memoryview]], None]
+
+
+class Account:
+    def __init__(self, address: bytes) -> None:
+        self.address = address
+        """What the front's transport knows the client by."""
+        self.pending: dict[object, int] = {}
+        """The request id of each call that is not answered yet."""
+        self.unsent_bytes = 0
+        """Kept by the transport."""
+        self._charged: defaultdict[int, int] = defaultdict(int)
+
+    @property
+    def idle(self) -> bool:
+        return not self.pending and not any(self._charged.values())
+
+    def charge(self, worker: int, cost_bytes: int, congested: bool) -> None:
+        """Take credit, or raise. A client with nothing in flight at a worker is always served."""
+        charged = self._charged[worker]
+        if charged and congested:
+            raise OverloadedError(f"worker {worker} is behind; wait for its answers")
+        if charged and charged + cost_bytes > CREDIT_BYTES:
+            limit = format_bytes(CREDIT_BYTES)
+            raise OverloadedError(
+                f"over the credit of {limit} at worker {worker}; wait for answers"
+            )
+        self._charged[worker] = charged + cost_bytes
+
+    def refund(self, worker: int, cost_bytes: int) -> None:
+        self._charged[worker] -= cost_bytes
+
+    def check_reading(self) -> None:
+        if self.unsent_bytes > MAX_UNSENT_BYTES:
+            raise OverloadedError(f"{format_bytes(self.unsent_bytes)} of answers wait to be read")

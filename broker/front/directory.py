@@ -1,0 +1,78 @@
+"""What a front can say from its copy of the catalog: which topics there are, and where."""
+
+import os
+import shutil
+
+import msgspec
+
+from tailrace import __version__
+from tailrace import _wire as wire
+from tailrace._client.arguments import topic_name
+from tailrace._errors import UnknownPartitionError, UnknownTopicError
+from tailrace._values import BrokerInfo, WorkerInfo
+from workers.api.settings import BrokerSettings
+from workers.api.topics import Catalog, Topic, owner_of
+
+_THIS_NODE = 0
+
+
+class Directory:
+    def __init__(self, settings: BrokerSettings) -> None:
+        self.catalog = Catalog(version=-1)
+        self.workers = [WorkerInfo(index, None, None, 0) for index in range(settings.workers)]
+        self._settings = settings
+
+    def topic(self, name: str) -> Topic:
+        topic = self.catalog.topics.get(name)
+        if topic is None:
+            raise UnknownTopicError(f"there is no topic {topic_name(name)!r}")
+        return topic
+
+    def locate(self, part: wire.Part) -> int:
+        """Return the part's worker, and pin the part to the topic that has its name now."""
+        topic = self.topic(part.topic)
+        if part.topic_id not in (0, topic.id):
+            raise UnknownTopicError(f"topic {topic.name!r} was deleted; another has its name now")
+        if part.partition >= topic.partitions:
+            raise UnknownPartitionError(
+                f"topic {topic.name!r} has no partition {part.partition}: its partitions are "
+                f"0 to {topic.partitions - 1}"
+            )
+        part.topic_id = topic.id
+        return owner_of(topic.name, part.partition, len(self.workers))
+
+    def metadata(self, names: list[str] | None) -> wire.Metadata | wire.Error:
+        try:
+            wanted = self.catalog.topics if names is None else dict.fromkeys(names)
+            topics = [self._describe(self.topic(name)) for name in wanted]
+        except UnknownTopicError as error:
+            return wire.Error.of(error)
+        return wire.Metadata(self.catalog.version, [(_THIS_NODE, None)], topics)
+
+    def _describe(self, topic: Topic) -> wire.TopicMetadata:
+        workers = len(self.workers)
+        first = owner_of(topic.name, 0, workers)
+        owners = [(_THIS_NODE, (first + number) % workers) for number in range(topic.partitions)]
+        settings = self._settings.topic_defaults.overridden(topic.settings)
+        return wire.TopicMetadata(topic.name, topic.id, owners, msgspec.structs.asdict(settings))
+
+    def info(self, log_bytes: list[int]) -> wire.Info:
+        """`log_bytes` has an item for each worker that answered."""
+        try:
+            free_bytes = shutil.disk_usage(self._settings.data_directory).free
+        except OSError:
+            free_bytes = 0
+        return wire.Info(
+            BrokerInfo(
+                version=__version__,
+                pid=os.getppid(),
+                router_pid=os.getpid(),
+                data_directory=self._settings.data_directory,
+                storage_mode=self._settings.storage_mode,
+                workers=self.workers,
+                topics=len(self.catalog.topics),
+                partitions=sum(topic.partitions for topic in self.catalog.topics.values()),
+                log_bytes=sum(log_bytes) if len(log_bytes) == len(self.workers) else None,
+                disk_free_bytes=free_bytes,
+            )
+        )

@@ -1,0 +1,261 @@
+"""Splits each request among the workers that own its parts, and answers when they have."""
+
+import heapq
+import itertools
+import math
+import time
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import msgspec
+
+from broker.front.account import Account, Deliver
+from broker.front.calls import AlignedCall, Call, FetchCall, InfoCall, LookupCall
+from broker.front.directory import Directory
+from tailrace import _wire as wire
+from tailrace._client.arguments import topic_name
+from tailrace._errors import (
+    BrokerUnavailableError,
+    OutcomeUnknownError,
+    ProtocolError,
+    RecordTooLargeError,
+    TailraceError,
+)
+from tailrace._limits import MAX_FETCH_BYTES, MAX_REQUEST_BYTES, MIB, format_bytes
+from tailrace._values import WorkerInfo
+from workers.api.extents import Extent, Mappings
+from workers.api.link import NO_TICKET, Body, Hurry, Link
+from workers.api.settings import BrokerSettings
+from workers.api.topics import Catalog
+
+_MAX_BACKLOG_BYTES = 64 * MIB
+"""Of requests that wait for room in the rings, shared out among the workers."""
+_STRAGGLER_SECONDS = 0.05
+"""How long a fetch that has news waits for its other workers."""
+_INFO_SECONDS = 1.0
+_MAPPINGS = 64
+
+
+class _Share(NamedTuple):
+    """What one worker was asked for one call."""
+
+    call: Call
+    indexes: Sequence[int]
+    cost_bytes: int
+
+
+class Front:
+    def __init__(self, settings: BrokerSettings, deliver: Deliver) -> None:
+        self.links: dict[int, Link] = {}
+        self.mappings = Mappings(_MAPPINGS)
+        self._settings = settings
+        self._deliver = deliver
+        self._directory = Directory(settings)
+        self._shares: list[dict[int, _Share]] = [{} for _ in range(settings.workers)]
+        """For each worker, by ticket."""
+        self._tickets = itertools.count(NO_TICKET + 1)
+        self._deadlines: list[tuple[float, int, Call]] = []
+        self._draining = False
+
+    @property
+    def serving(self) -> bool:
+        return len(self.links) == self._settings.workers and self._directory.catalog.version >= 0
+
+    @property
+    def idle(self) -> bool:
+        return not any(self._shares)
+
+    # From clients
+
+    def submit(
+        self, account: Account, request_id: int, request: wire.Request, payloads: list[memoryview]
+    ) -> None:
+        """Answer through `deliver`, now or later, exactly once."""
+        if isinstance(request, wire.Ping):
+            oldest = min((request_id, *account.pending.values()))
+            self._deliver(account, request_id, wire.Pong(oldest), ())
+            return
+        try:
+            account.check_reading()
+            if self._draining or self._directory.catalog.version < 0:
+                raise BrokerUnavailableError("the broker is starting or stopping")
+            call = self._start(account, request_id, request, payloads)
+        except TailraceError as error:
+            self._deliver(account, request_id, wire.Error.of(error), ())
+            return
+        account.pending[call] = request_id
+        self._progress(call)
+
+    def _start(
+        self, account: Account, request_id: int, request: wire.Request, payloads: list[memoryview]
+    ) -> Call:
+        _check_payloads(request, payloads)
+        call: Call
+        if isinstance(request, wire.Produce | wire.GetOffsets):
+            call = AlignedCall(account, request_id, request)
+            self._scatter(call, request, payloads)
+        elif isinstance(request, wire.Fetch):
+            call = FetchCall(account, request_id, request)
+            self._scatter(call, request, payloads)
+        elif isinstance(request, wire.GetMetadata):
+            names = request.topics
+            call = LookupCall(account, request_id, lambda: self._directory.metadata(names))
+            missing = set(map(topic_name, names or ())) - self._directory.catalog.topics.keys()
+            for name in missing if request.create and self._settings.auto_create_topics else ():
+                self._send(call, 0, wire.CreateTopic(name))
+        elif isinstance(request, wire.GetInfo):
+            call = InfoCall(account, request_id, self._directory.info)
+            for worker in self.links:
+                self._send(call, worker, request)
+            self._set_deadline(call, _INFO_SECONDS)
+        else:
+            call = Call(account, request_id)
+            self._send(call, 0, request)
+        return call
+
+    def _scatter(self, call: Call, request: wire.PartsRequest, payloads: list[memoryview]) -> None:
+        by_worker: dict[int, list[int]] = {}
+        for index, part in enumerate(request.parts):
+            try:
+                by_worker.setdefault(self._directory.locate(part), []).append(index)
+            except TailraceError as error:
+                call.absorb([index], wire.Error.of(error), ())
+        for worker, indexes in by_worker.items():
+            share, its_payloads = request, payloads
+            if len(indexes) < len(request.parts):
+                share = msgspec.structs.replace(request, parts=[request.parts[i] for i in indexes])
+                its_payloads = payloads and [payloads[index] for index in indexes]
+                if isinstance(share, wire.Fetch):
+                    share.max_bytes = min(share.max_bytes, MAX_FETCH_BYTES) // len(by_worker)
+            self._send(call, worker, share, its_payloads, indexes)
+
+    def _send(
+        self,
+        call: Call,
+        worker: int,
+        request: wire.Request,
+        payloads: Sequence[memoryview] = (),
+        indexes: Sequence[int] = (),
+    ) -> None:
+        link, cost_bytes = self.links.get(worker), wire.cost_bytes(request, payloads)
+        try:
+            if link is None:
+                raise BrokerUnavailableError(f"worker {worker} is restarting")
+            congested = link.channel.backlog_bytes * len(self._shares) > _MAX_BACKLOG_BYTES
+            call.account.charge(worker, cost_bytes, congested)
+        except TailraceError as error:
+            call.absorb(indexes, wire.Error.of(error), ())
+            return
+        ticket = next(self._tickets)
+        link.send(ticket, request, payloads)
+        self._shares[worker][ticket] = _Share(call, indexes, cost_bytes)
+        call.tickets[ticket] = worker
+
+    def _progress(self, call: Call) -> None:
+        if not call.tickets:
+            self._answer(call)
+        elif call.impatient() and call in call.account.pending:
+            self._hurry(call)
+            self._set_deadline(call, _STRAGGLER_SECONDS)
+
+    def _hurry(self, call: Call) -> None:
+        for ticket, worker in call.tickets.items():
+            if link := self.links.get(worker):
+                link.send(ticket, Hurry())
+
+    def _set_deadline(self, call: Call, seconds: float) -> None:
+        heapq.heappush(self._deadlines, (time.monotonic() + seconds, next(self._tickets), call))
+
+    def _answer(self, call: Call) -> None:
+        if call.account.pending.pop(call, None) is not None:
+            reply, payloads = call.answer(self._directory.catalog.version)
+            self._deliver(call.account, call.request_id, reply, payloads)
+
+    def expire(self) -> float:
+        """Answer the calls that have waited long enough. Return the seconds until the next has."""
+        while self._deadlines:
+            left = self._deadlines[0][0] - time.monotonic()
+            call = self._deadlines[0][2]
+            if left > 0 and call.tickets:
+                return left
+            heapq.heappop(self._deadlines)
+            self._answer(call)
+        return math.inf
+
+    def drain(self) -> None:
+        """Take no more requests, and end the fetches that are parked."""
+        self._draining = True
+        for shares in self._shares:
+            for share in shares.values():
+                self._hurry(share.call)
+
+    # From workers
+
+    def attach(self, worker: WorkerInfo, link: Link) -> None:
+        self.links[worker.id] = link
+        self._directory.workers[worker.id] = worker
+        link.send(NO_TICKET, self._directory.catalog)
+
+    def detach(self, worker: WorkerInfo) -> None:
+        """Take the dead worker's last answers, and fail the rest."""
+        self._directory.workers[worker.id] = worker
+        if worker.id in self.links:
+            self.receive(worker.id)
+            self.links.pop(worker.id).channel.close()
+        error = wire.Error.of(OutcomeUnknownError(f"worker {worker.id} died before it answered"))
+        for ticket in list(self._shares[worker.id]):
+            self._settle(worker.id, ticket, error, [])
+
+    def receive(self, worker: int) -> None:
+        link = self.links[worker]
+        link.channel.flush()
+        for ticket, body, payloads in link.receive():
+            if isinstance(body, Catalog):
+                self._adopt(body)
+            else:
+                self._settle(worker, ticket, body, payloads)
+        link.channel.release()
+
+    def _adopt(self, catalog: Catalog) -> None:
+        # Rings keep order, so each worker has this before any request that relies on it.
+        self._directory.catalog = catalog
+        for worker, link in self.links.items():
+            if worker:
+                link.send(NO_TICKET, catalog)
+
+    def _settle(
+        self, worker: int, ticket: int, body: Body, payloads: list[memoryview | Extent]
+    ) -> None:
+        call, indexes, cost_bytes = self._shares[worker].pop(ticket)
+        del call.tickets[ticket]
+        call.account.refund(worker, cost_bytes)
+        kept: list[memoryview] = []
+        try:
+            if payloads:
+                call.account.check_reading()
+                kept = [self._keep(payload) for payload in payloads]
+        except TailraceError as error:  # Only a fetch has payloads, and it can be asked again.
+            body = wire.Error.of(error)
+        call.absorb(indexes, body, kept)
+        self._progress(call)
+
+    def _keep(self, payload: memoryview | Extent) -> memoryview:
+        """Return the payload in memory that outlives the ring's."""
+        if isinstance(payload, memoryview):
+            return memoryview(bytes(payload))
+        try:
+            view = self.mappings.view(payload.path, payload.inode, payload.position, payload.length)
+        except OSError as cause:
+            raise BrokerUnavailableError(f"cannot map a segment: {cause}") from None
+        if len(view) < payload.length:
+            raise BrokerUnavailableError(f"{payload.path} has become shorter")
+        return view
+
+
+def _check_payloads(request: wire.Request, payloads: list[memoryview]) -> None:
+    expected = len(request.parts) if isinstance(request, wire.Produce) else 0
+    if len(payloads) != expected:
+        raise ProtocolError(f"the request needs {expected} payload frames, not {len(payloads)}")
+    if (size := sum(map(len, payloads))) > MAX_REQUEST_BYTES:
+        limit = format_bytes(MAX_REQUEST_BYTES)
+        raise RecordTooLargeError(f"a request of {format_bytes(size)} is over the limit of {limit}")

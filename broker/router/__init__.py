@@ -1,0 +1,1 @@
+"""The front for ZeroMQ clients: a process with one ROUTER socket."""

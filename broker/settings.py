@@ -1,0 +1,109 @@
+"""Gathers the broker's settings: flags beat `TAILRACE_*` variables, which beat the file."""
+
+import json
+import os
+import tomllib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from tailrace._errors import InvalidSettingError
+from tailrace._limits import MIB, format_bytes
+from tailrace._values import SettingValue
+from tuning import placement
+from workers.api.setting_kinds import (
+    HOUR_MS,
+    UNLIMITED,
+    Kind,
+    Milliseconds,
+    fold,
+    kinds_of,
+    parse_settings,
+)
+from workers.api.settings import MAX_WORKERS, BrokerSettings
+from workers.api.topics import BROKER_NAMES, TopicSettings
+
+Pairs = Iterable[tuple[str, object]]
+
+_PREFIX = "TAILRACE_"
+_CLIENT_VARIABLES = {"TAILRACE_URL"}
+_MAX_FILE_BYTES = MIB
+_KINDS: dict[str, Kind] = {
+    **kinds_of(BrokerSettings),
+    **{name: kinds_of(TopicSettings)[default_of] for name, default_of in BROKER_NAMES.items()},
+    "log_roll_hours": Milliseconds(1, HOUR_MS),
+    "log_retention_hours": Milliseconds(UNLIMITED, HOUR_MS),
+}
+_HINTS = {default_of: name for name, default_of in BROKER_NAMES.items()} | {
+    "log.dirs": "data_directory",
+    "log.dir": "data_directory",
+    "listeners": "listen",
+    "log.retention.ms": "log_retention_hours",
+    "log.roll.ms": "log_roll_hours",
+}
+
+
+def load(flags: Pairs, environment: Mapping[str, str], file: Path | None = None) -> BrokerSettings:
+    values: dict[str, SettingValue] = {}
+    if file:
+        values |= _parse(_read(file), f"{file}: ")
+    variables = [name for name in environment if name.startswith(_PREFIX)]
+    for name in sorted(set(variables) - _CLIENT_VARIABLES):
+        values |= _parse([(name.removeprefix(_PREFIX), environment[name])], f"{name}: ")
+    values |= _parse(flags, "")
+    values = {name: value for name, value in values.items() if value is not None}
+    defaults = {BROKER_NAMES[name]: values.pop(name) for name in BROKER_NAMES.keys() & values}
+    values.setdefault(
+        "workers", min(MAX_WORKERS, placement.default_workers(placement.allowed_cpus()))
+    )
+    values.setdefault("data_directory", "data")
+    for name in values.keys() & {"data_directory", "log_directory"}:
+        values[name] = os.path.abspath(os.path.expanduser(str(values[name])))
+    return BrokerSettings(**values, topic_defaults=TopicSettings().overridden(defaults))  # type: ignore[arg-type]
+
+
+def _parse(pairs: Pairs, source: str) -> dict[str, SettingValue]:
+    try:
+        return parse_settings(pairs, _KINDS, _HINTS)
+    except InvalidSettingError as error:
+        raise InvalidSettingError(f"{source}{error}") from None
+
+
+class _Section(list[tuple[str, object]]):
+    """A JSON object with every pair kept, so that a key that is set twice is noticed."""
+
+
+def _read(file: Path) -> Pairs:
+    try:
+        with file.open("rb") as stream:
+            content = stream.read(_MAX_FILE_BYTES + 1)
+        if len(content) > _MAX_FILE_BYTES:
+            raise ValueError(f"it is over the limit of {format_bytes(_MAX_FILE_BYTES)}")
+        text = content.decode("utf-8-sig")
+        is_json = file.suffix.lower() == ".json" or text.lstrip().startswith("{")
+        tree = json.loads(text, object_pairs_hook=_Section) if is_json else tomllib.loads(text)
+        if not isinstance(tree, dict | _Section):
+            raise ValueError("it is not an object of settings")
+        pairs = _pairs(tree)
+        # One section around them all may have any name, unless it is the `log` of `log.roll.hours`.
+        if len(pairs) == 1 and isinstance(pairs[0][1], dict | _Section):
+            known = set(map(fold, [*_KINDS, *_HINTS]))
+            if not any(fold(key) in known for key, _ in _flatten(pairs)):
+                pairs = _pairs(pairs[0][1])
+        return _flatten(pairs)
+    except (OSError, ValueError, RecursionError) as cause:
+        raise InvalidSettingError(f"cannot read the settings in {file}: {cause}") from None
+
+
+def _pairs(section: dict[str, object] | _Section) -> list[tuple[str, object]]:
+    return list(section.items() if isinstance(section, dict) else section)
+
+
+def _flatten(pairs: Pairs, prefix: str = "") -> list[tuple[str, object]]:
+    """TOML reads `log.segment.bytes = 1` as three nested tables: join them again."""
+    flat = []
+    for key, value in pairs:
+        if isinstance(value, dict | _Section):
+            flat += _flatten(_pairs(value), f"{prefix}{key}.")
+        else:
+            flat.append((prefix + key, value))
+    return flat

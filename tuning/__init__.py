@@ -1,0 +1,1 @@
+"""Fits the broker to its host. Imports neither `broker` nor `workers`."""

@@ -1,0 +1,37 @@
+"""Where things are in a data directory, and the version of its format."""
+
+import os
+from pathlib import Path
+
+from tailrace._errors import StartupError
+
+FORMAT_VERSION = 1
+"""Covers every file below the directory. docs/storage.md describes them."""
+
+
+class DataDirectory:
+    def __init__(self, root: str | os.PathLike[str]) -> None:
+        self.root = Path(root)
+        self.lock = self.root / "lock"
+        self.format = self.root / "format"
+        self.catalog = self.root / "catalog"
+        self.topics = self.root / "topics"
+        self.trash = self.root / "trash"
+
+    def partition(self, topic: str, number: int) -> Path:
+        return self.topics / topic / str(number)
+
+    def check_format(self) -> bool:
+        """Return whether the directory has a format yet. Raise if it is not ours."""
+        try:
+            found = self.format.read_bytes().strip()
+        except FileNotFoundError:
+            return False
+        if found == b"%d" % FORMAT_VERSION:
+            return True
+        if found.isdigit() and int(found) > FORMAT_VERSION:
+            raise StartupError(
+                f"{self.root} has format {int(found)}, from a newer Tailrace; this one reads "
+                f"format {FORMAT_VERSION}. Upgrade Tailrace to open it"
+            )
+        raise StartupError(f"{self.format} should hold a format version, but holds {found[:40]!r}")

@@ -1,0 +1,65 @@
+"""The messages between a front and a worker, over one shared-memory channel.
+
+    header length u32 | msgpack [ticket, body, payloads] | the bytes of the payloads
+
+`payloads` gives the length of each payload that follows, or an extent that stands for one.
+"""
+
+import struct
+from collections.abc import Sequence
+
+import msgspec
+
+from ringbuf.channel import Channel
+from ringbuf.layout import Descriptors
+from tailrace import _wire as wire
+from workers.api.extents import Extent
+from workers.api.topics import Catalog
+
+FRONT_SIDE, WORKER_SIDE = 0, 1
+NO_TICKET = 0
+
+
+class Hurry(wire.Body, tag="hurry"):
+    """Tells a worker to answer the fetch with this ticket now."""
+
+
+class Usage(wire.Body, tag="usage"):
+    """A worker's answer to `GetInfo`."""
+
+    log_bytes: int
+
+
+Body = wire.Request | wire.Reply | Catalog | Hurry | Usage
+Message = tuple[int, Body, list[memoryview | Extent]]
+
+_LENGTH = struct.Struct("=I")
+_encode = msgspec.msgpack.Encoder().encode
+_decode = msgspec.msgpack.Decoder(tuple[int, Body, list[int | Extent]]).decode
+
+
+class Link:
+    def __init__(self, descriptors: Descriptors, side: int) -> None:
+        self.channel = Channel(descriptors, side)
+
+    def send(self, ticket: int, body: Body, payloads: Sequence[wire.Payload | Extent] = ()) -> None:
+        listed = [each if isinstance(each, Extent) else len(each) for each in payloads]
+        header = _encode((ticket, body, listed))
+        inline = [each for each in payloads if not isinstance(each, Extent)]
+        self.channel.send([_LENGTH.pack(len(header)) + header, *inline])
+
+    def receive(self) -> list[Message]:
+        """Return what has arrived. Payloads lie in the ring, until `channel.release()`."""
+        messages: list[Message] = []
+        for raw in self.channel.receive():
+            at = _LENGTH.size + _LENGTH.unpack_from(raw)[0]
+            ticket, body, listed = _decode(raw[_LENGTH.size : at])
+            payloads: list[memoryview | Extent] = []
+            for each in listed:
+                if isinstance(each, Extent):
+                    payloads.append(each)
+                else:
+                    payloads.append(raw[at : at + each])
+                    at += each
+            messages.append((ticket, body, payloads))
+        return messages

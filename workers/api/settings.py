@@ -1,0 +1,26 @@
+"""The broker's settings, as every process of it gets them. docs/settings.md explains each."""
+
+from typing import Annotated
+
+from msgspec import Struct
+
+from tailrace._limits import MIB
+from tailrace._wire import DEFAULT_URL
+from workers.api.setting_kinds import Choice, Count, Milliseconds, Size, switch, text
+from workers.api.topics import TopicSettings
+
+ZERO_COPY = "zero-copy-wal"
+MAX_WORKERS = 128
+
+
+class BrokerSettings(Struct, frozen=True, kw_only=True):
+    data_directory: Annotated[str, text] = "./data"
+    log_directory: Annotated[str | None, text] = None
+    listen: Annotated[str, text] = DEFAULT_URL
+    workers: Annotated[int, Count(1, MAX_WORKERS)]
+    pin_workers: Annotated[bool, switch] = True
+    storage_mode: Annotated[str, Choice((ZERO_COPY, "file"))] = ZERO_COPY
+    auto_create_topics: Annotated[bool, switch] = True
+    min_free_bytes: Annotated[int, Size(0)] = 16 * MIB
+    log_retention_check_interval_ms: Annotated[int, Milliseconds(1)] = 30_000
+    topic_defaults: TopicSettings = TopicSettings()

@@ -1,0 +1,93 @@
+"""Topics, their settings, and which worker owns which partition."""
+
+import zlib
+from collections.abc import Mapping
+from typing import Annotated
+
+import msgspec
+from msgspec import Struct
+
+from tailrace._limits import GIB, MAX_RECORD_BYTES, MIB
+from tailrace._values import SettingValue
+from tailrace._wire import Body
+from workers.api.setting_kinds import (
+    HOUR_MS,
+    UNLIMITED,
+    Choice,
+    Count,
+    Milliseconds,
+    Size,
+    ratio,
+)
+
+CLEANUP_POLICIES = ("delete", "compact", "compact,delete", "ephemeral")
+
+
+class TopicSettings(Struct, frozen=True):
+    """docs/settings.md explains each."""
+
+    # Positions in a segment's indexes have 32 bits.
+    segment_bytes: Annotated[int, Size(1, 2 * GIB)] = GIB
+    segment_ms: Annotated[int, Milliseconds(1)] = 24 * HOUR_MS
+    retention_ms: Annotated[int, Milliseconds(UNLIMITED)] = 168 * HOUR_MS
+    retention_bytes: Annotated[int, Size(UNLIMITED)] = UNLIMITED
+    cleanup_policy: Annotated[str, Choice(CLEANUP_POLICIES)] = "delete"
+    min_cleanable_dirty_ratio: Annotated[float, ratio] = 0.5
+    delete_retention_ms: Annotated[int, Milliseconds(0)] = 24 * HOUR_MS
+    flush_messages: Annotated[int, Count(1)] = 1
+    flush_ms: Annotated[int, Milliseconds(0)] = 1000
+    max_message_bytes: Annotated[int, Size(1, MAX_RECORD_BYTES)] = 8 * MIB
+    ephemeral_buffer_bytes: Annotated[int, Size(1)] = 64 * MIB
+
+    @property
+    def acks_after_sync(self) -> bool:
+        return self.flush_messages == 1
+
+    def describe_acks(self) -> str:
+        if self.acks_after_sync:
+            return "records are acknowledged after they are synced to disk"
+        return (
+            f"records are acknowledged before they are synced, every {self.flush_messages} "
+            f"records or {self.flush_ms} ms, so a power cut can lose them"
+        )
+
+    def overridden(self, settings: Mapping[str, SettingValue]) -> "TopicSettings":
+        return msgspec.structs.replace(self, **settings)
+
+
+BROKER_NAMES = {
+    "log_segment_bytes": "segment_bytes",
+    "log_roll_hours": "segment_ms",
+    "log_retention_hours": "retention_ms",
+    "log_retention_bytes": "retention_bytes",
+    "log_cleanup_policy": "cleanup_policy",
+    "log_cleaner_min_cleanable_ratio": "min_cleanable_dirty_ratio",
+    "log_cleaner_delete_retention_ms": "delete_retention_ms",
+    "log_flush_interval_messages": "flush_messages",
+    "log_flush_interval_ms": "flush_ms",
+    "message_max_bytes": "max_message_bytes",
+}
+"""The broker settings that are the defaults of topic settings."""
+
+
+class Topic(Struct, frozen=True):
+    name: str
+    id: int
+    """Never reused."""
+    partitions: int
+    settings: dict[str, SettingValue]
+    """Only its own. The others follow the broker's defaults."""
+
+
+def owner_of(topic: str, partition: int, workers: int) -> int:
+    # By name, not by id: a folder then keeps its owner when its topic is deleted and made again,
+    # so the removal and the creation cannot race.
+    return (zlib.crc32(topic.encode()) + partition) % workers
+
+
+class Catalog(Body, tag="catalog"):
+    """All topics. Worker 0 writes it, and the fronts pass each version on to the other workers."""
+
+    version: int = 0
+    """Rises with each change. A new topic takes it as its id."""
+    topics: dict[str, Topic] = {}  # noqa: RUF012 (msgspec copies it)

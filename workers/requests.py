@@ -1,0 +1,160 @@
+"""Answers the requests of one front."""
+
+import asyncio
+import functools
+import logging
+from collections.abc import Callable, Coroutine, Sequence
+from typing import Any, cast
+
+from tailrace import _wire as wire
+from tailrace._errors import InternalError, TailraceError
+from tailrace._limits import MIB
+from tailrace._records.compression import Inflater
+from workers import catalog, durable
+from workers.admission import Admission
+from workers.api.data_directory import DataDirectory
+from workers.api.extents import Extent
+from workers.api.link import NO_TICKET, Body, Hurry, Link, Usage
+from workers.api.settings import BrokerSettings
+from workers.api.topics import Catalog
+from workers.fetch import Payloads, PendingFetch
+from workers.owned import OwnedPartitions
+from workers.wal.files import storage_error
+
+_MAX_BACKLOG_BYTES = 4 * MIB
+"""Past this, no more is read for fetches until the front has caught up."""
+_log = logging.getLogger(__name__)
+
+
+class Requests:
+    """`on_backlog` is called when an answer has to wait for room in the ring."""
+
+    def __init__(
+        self,
+        link: Link,
+        owned: OwnedPartitions,
+        settings: BrokerSettings,
+        on_backlog: Callable[[], None],
+    ) -> None:
+        self.channel = link.channel
+        self._link = link
+        self._owned = owned
+        self._settings = settings
+        self._on_backlog = on_backlog
+        self._inflater = Inflater()
+        self._admission = Admission(self._inflater)
+        self._fetches: dict[int, PendingFetch] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._drained = asyncio.Event()
+
+    def drain(self) -> None:
+        """Take in all that has arrived, in order. Appends are answered by the next commit."""
+        self.channel.flush()
+        if self.channel.backlog_bytes <= _MAX_BACKLOG_BYTES:
+            self._drained.set()
+        for ticket, body, payloads in self._link.receive():
+            if isinstance(body, wire.Produce):
+                self._produce(ticket, body, cast(list[memoryview], payloads))
+            elif isinstance(body, wire.Fetch):
+                self._fetches[ticket] = PendingFetch(body, self._owned, self._inflater)
+                self._start(ticket, self._fetches[ticket].serve(self._room))
+            elif isinstance(body, Hurry):
+                if ticket in self._fetches:
+                    self._fetches[ticket].hurry()
+            elif isinstance(body, wire.GetOffsets):
+                self._start(ticket, self._offsets(body))
+            elif isinstance(body, Catalog):
+                self._owned.apply(body)
+            elif isinstance(body, wire.GetInfo):
+                self._send(ticket, Usage(self._owned.log_bytes()))
+            else:
+                assert isinstance(body, wire.CatalogRequest)
+                self._send(ticket, self._change_catalog(body))
+        self.channel.release()
+
+    def _send(self, ticket: int, body: Body, payloads: Sequence[memoryview | Extent] = ()) -> None:
+        self._link.send(ticket, body, payloads)
+        if self.channel.backlog_bytes:
+            self._on_backlog()
+
+    def publish_catalog(self) -> None:
+        self._send(NO_TICKET, self._owned.catalog)
+
+    def _produce(self, ticket: int, request: wire.Produce, payloads: list[memoryview]) -> None:
+        results = [wire.ProducedPart() for _ in request.parts]
+        waiting = len(results)
+
+        def settle(result: wire.ProducedPart, error: TailraceError | None) -> None:
+            nonlocal waiting
+            if error:
+                result.offset, result.error = -1, wire.Error.of(error)
+            waiting -= 1
+            if not waiting:
+                self._send(ticket, wire.Produced(results))
+
+        for part, payload, result in zip(request.parts, payloads, results, strict=True):
+            try:
+                partition = self._owned.get(part)
+                admitted = self._admission.admit(
+                    payload, request.format, part.topic, partition.settings
+                )
+                result.offset = partition.append(*admitted)
+            except TailraceError as error:
+                settle(result, error)
+            else:
+                partition.when_released(partition.written_offset, functools.partial(settle, result))
+                self._owned.note_written(partition)
+
+    async def _offsets(self, request: wire.GetOffsets) -> tuple[wire.Offsets, Payloads]:
+        results = []
+        for part in request.parts:
+            try:
+                partition = self._owned.get(part)
+                found = wire.PartOffsets(
+                    partition.start_offset, partition.released_offset, partition.size_bytes
+                )
+                if part.timestamp_ms is not None:
+                    found.offset = await partition.offset_at(part.timestamp_ms, self._inflater)
+                    await asyncio.sleep(0)
+            except TailraceError as error:
+                found = wire.PartOffsets(error=wire.Error.of(error))
+            results.append(found)
+        return wire.Offsets(results), []
+
+    def _change_catalog(self, request: wire.CatalogRequest) -> wire.Done | wire.Error:
+        try:
+            changed = catalog.changed(self._owned.catalog, request, self._settings.topic_defaults)
+            if changed is not self._owned.catalog:
+                durable.save(DataDirectory(self._settings.data_directory).catalog, changed)
+                self._owned.apply(changed)
+                self.publish_catalog()
+        except TailraceError as error:
+            return wire.Error.of(error)
+        except OSError as cause:
+            return wire.Error.of(storage_error(cause, "write its catalog"))
+        return wire.Done()
+
+    async def _room(self) -> None:
+        while self.channel.backlog_bytes > _MAX_BACKLOG_BYTES:
+            self._drained.clear()
+            await self._drained.wait()
+
+    def _start(self, ticket: int, work: Coroutine[Any, Any, tuple[Body, Payloads]]) -> None:
+        async def answer() -> None:
+            try:
+                self._send(ticket, *await work)
+            except Exception:  # noqa: BLE001 (a read changes nothing, so the worker can go on)
+                _log.exception("a request failed")
+                self._send(ticket, wire.Error.of(InternalError("the broker's log has the cause")))
+            finally:
+                self._fetches.pop(ticket, None)
+
+        task = asyncio.create_task(answer())
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        task.add_done_callback(lambda _: work.close())  # It may be cancelled before it starts.
+
+    def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        self.channel.close()

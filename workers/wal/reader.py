@@ -1,0 +1,105 @@
+"""Finds offsets and times in a segment. Every byte that it returns has passed its CRC."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from tailrace._records import layout
+from tailrace._records.walk import DAMAGED, walk_batches
+from workers.wal.damage import find_next_batch
+from workers.wal.index import BY_OFFSET, BY_TIME, INTERVAL_BYTES, Entry, IndexDamagedError
+from workers.wal.segment import Segment
+from workers.wal.watermark import Mark
+
+NO_LIMIT = 2**62
+
+
+class Run(NamedTuple):
+    """Whole batches that follow each other: all intact, or else all lost."""
+
+    start: Mark
+    end: Mark
+    data: memoryview | None
+    """None if they are lost."""
+    max_timestamp_ms: int = layout.NULL
+
+
+class SegmentReader:
+    """Raises IndexDamagedError if the index is wrong, or lacks entries that it should have."""
+
+    def __init__(self, segment: Segment, *, mapped: bool) -> None:
+        self._segment = segment
+        self._read = segment.log.view if mapped else segment.log.read
+
+    def intact(self, start: Mark, stop: Mark, max_bytes: int) -> Run:
+        """The intact batches from `start` that lie below `stop`. There may be none."""
+        left = stop.position - start.position
+        length = min(left, max(max_bytes, layout.HEADER_BYTES))
+        while True:
+            data = self._read(start.position, length)
+            size, offset, latest, needed = walk_batches(data, start.offset, stop.offset, max_bytes)
+            if size or not length < needed <= left:
+                return Run(start, Mark(start.position + size, offset), data[:size], latest)
+            length = needed
+
+    def step(self, start: Mark, stop_offset: int, max_bytes: int) -> Run:
+        """The run at `start`, which is never empty. `stop_offset` lies between two batches."""
+        run = self.intact(start, Mark(self._segment.info.size, stop_offset), max_bytes)
+        return run if run.data else Run(start, self._after_damage(start), None)
+
+    def _after_damage(self, start: Mark) -> Mark:
+        segment, anchor = self._segment, self._segment.end
+        slot = segment.index.slot_at_most(BY_OFFSET, start.offset) + 1
+        if slot < len(segment.index):
+            anchor = _mark(segment.index.entry(slot))
+        data = segment.log.view(start.position, max(0, anchor.position - start.position))
+        at, offset = find_next_batch(data, start.offset, anchor.offset)
+        return anchor if at == DAMAGED else Mark(start.position + at, offset)
+
+    def _from_index(self, by: int, key: int) -> Mark:
+        index = self._segment.index
+        return _mark(index.entry(index.slot_at_most(by, key)))
+
+    def _check_near(self, entry: Mark, run: Run) -> None:
+        far = run.start.position - entry.position >= INTERVAL_BYTES
+        if far and run.data and not self._segment.reindexed:
+            raise IndexDamagedError
+
+    def run_at(self, offset: int, stop_offset: int, max_bytes: int) -> Run:
+        """The run whose first batch holds `offset`."""
+        at = entry = self._from_index(BY_OFFSET, offset)
+        while True:
+            if at.offset < offset:
+                at = self.intact(at, Mark(self._segment.info.size, offset), INTERVAL_BYTES).end
+            run = self.step(at, stop_offset, max_bytes if at.offset == offset else 1)
+            self._check_near(entry, run)
+            if run.end.offset > offset:
+                whole = at.offset == offset or not run.data
+                return run if whole else self.step(at, stop_offset, max_bytes)
+            at = run.end
+
+    def batches_since(self, timestamp_ms: int, offset: int, stop_offset: int) -> Iterator[Run]:
+        """Each intact batch that ends past `offset` and has a record at or after that time."""
+        entry = max(
+            self._from_index(BY_TIME, timestamp_ms - 1), self._from_index(BY_OFFSET, offset)
+        )
+        at = entry
+        while at.offset < stop_offset:
+            run = self.step(at, stop_offset, 1)
+            self._check_near(entry, run)
+            if run.data and run.max_timestamp_ms >= timestamp_ms and run.end.offset > offset:
+                yield run
+            at = run.end
+
+    def reindex(self, entry: Entry) -> Iterator[int]:
+        """Index the segment from `entry`, its last. Yield the latest timestamp after each step."""
+        segment, at, latest = self._segment, _mark(entry), entry.max_timestamp_before_ms
+        yield latest
+        while at.offset < segment.info.end_offset:
+            segment.index.add(Entry(at.offset, latest, at.position))
+            run = self.step(at, segment.info.end_offset, INTERVAL_BYTES)
+            at, latest = run.end, max(latest, run.max_timestamp_ms)
+            yield latest
+
+
+def _mark(entry: Entry) -> Mark:
+    return Mark(entry.position, entry.offset)

@@ -1,0 +1,113 @@
+"""A worker's event loop, and its round: drain the rings, append in order, sync once, answer."""
+
+import asyncio
+import gc
+import logging
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from ringbuf.layout import Descriptors
+from ringbuf.spin import Spinner
+from workers import catalog
+from workers.api.control import Attach, Config, ControlSocket, Ready
+from workers.api.data_directory import DataDirectory
+from workers.api.link import WORKER_SIDE, Link
+from workers.owned import OwnedPartitions
+from workers.requests import Requests
+
+_THREADS = 4
+_TICK_SECONDS = 1.0
+_log = logging.getLogger(__name__)
+
+
+class Worker:
+    def __init__(self, control: ControlSocket, config: Config) -> None:
+        self._control = control
+        self._config = config
+        self._loop = asyncio.get_running_loop()
+        self._loop.set_exception_handler(_crash)
+        # Threads inherit the pin, and would then compete with the round for its CPU.
+        self._loop.set_default_executor(
+            ThreadPoolExecutor(
+                _THREADS, initializer=os.sched_setaffinity, initargs=(0, config.cpus)
+            )
+        )
+        topics = catalog.load(DataDirectory(config.settings.data_directory))
+        self._owned = OwnedPartitions(config.settings, config.index, topics)
+        self._front: Requests | None = None
+        self._spinner = Spinner()
+        self._next_turn: asyncio.Handle | None = None
+        self._stop = asyncio.Event()
+
+    async def run(self) -> bool:
+        """Serve until told to stop. Return whether all is synced."""
+        self._owned.recover()
+        gc.freeze()  # numba's objects would else be walked by every full collection.
+        self._loop.add_signal_handler(signal.SIGTERM, self._stop.set)
+        self._loop.add_reader(self._control.fileno(), self._on_control)
+        self._control.send(Ready())
+        self._tick()
+        await self._stop.wait()
+        self._round()
+        self._detach()
+        return self._owned.close()
+
+    def _on_control(self) -> None:
+        message, descriptors = self._control.receive()
+        self._detach()
+        if isinstance(message, Attach):
+            link = Link(Descriptors(*descriptors), WORKER_SIDE)
+            self._front = Requests(link, self._owned, self._config.settings, self._turn_soon)
+            self._loop.add_reader(link.channel.fileno(), self._on_bell)
+            if self._config.index == 0:
+                self._front.publish_catalog()
+            self._turn_soon()
+        elif message is None:
+            self._loop.remove_reader(self._control.fileno())
+            self._stop.set()
+
+    def _detach(self) -> None:
+        if self._front:
+            self._loop.remove_reader(self._front.channel.fileno())
+            self._front.close()
+            self._front = None
+
+    def _round(self) -> None:
+        if self._front:
+            self._front.drain()
+            self._owned.commit()
+
+    def _on_bell(self) -> None:
+        if self._front:
+            if not self._next_turn:
+                self._turn()
+            self._front.channel.silence()
+            self._turn_soon()
+
+    def _turn_soon(self) -> None:
+        self._next_turn = self._next_turn or self._loop.call_soon(self._turn)
+
+    def _turn(self) -> None:
+        """Run a round if there is work. Then come again after the other tasks, or go to sleep."""
+        self._next_turn = None
+        if self._front is None:
+            return
+        channel = self._front.channel
+        if channel.has_work():
+            self._spinner.found_work()
+            self._round()
+            self._turn_soon()
+        elif self._spinner.spin() or not channel.try_sleep():
+            self._turn_soon()
+
+    def _tick(self) -> None:
+        self._owned.tick()
+        self._loop.call_later(_TICK_SECONDS, self._tick)
+
+
+def _crash(_: object, context: dict[str, Any]) -> None:
+    """End at once: after a bug in a round, only recovery knows the state of the logs."""
+    _log.critical("%s", context["message"], exc_info=context.get("exception"))
+    os._exit(1)
