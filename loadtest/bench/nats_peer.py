@@ -1,0 +1,86 @@
+"""NATS JetStream with file storage, driven over a bare socket so that no client slows it."""
+
+import contextlib
+import json
+import socket
+import tempfile
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from loadtest import servers
+from tuning.trials import check_count
+
+_WINDOW = 2000
+
+
+class Nats:
+    def __init__(self, connection: socket.socket) -> None:
+        self._connection = connection
+        self._lines = connection.makefile("rb")
+        connection.sendall(b'CONNECT {"verbose":false}\r\nSUB in 1\r\n')
+        self._ask("STREAM.CREATE.S", {"name": "S", "subjects": ["events"], "storage": "file"})
+
+    @staticmethod
+    def _publication(subject: str, payload: bytes) -> bytes:
+        return b"PUB %s in %d\r\n%s\r\n" % (subject.encode(), len(payload), payload)
+
+    def _ask(self, call: str, request: dict[str, object]) -> Any:
+        self._connection.sendall(self._publication(f"$JS.API.{call}", json.dumps(request).encode()))
+        while not self._lines.readline().startswith(b"MSG "):
+            pass
+        reply = json.loads(self._lines.readline())
+        if "error" in reply:
+            raise RuntimeError(f"NATS refused {call}: {reply['error']}")
+        return reply
+
+    def _pipelined(self, request: bytes, windows: int) -> float:
+        """Send the request that many times, two at once. Each brings a window of messages."""
+        started, received, tail = time.perf_counter(), 0, b""
+        for sent in range(1, windows + 2):
+            if sent <= windows:
+                self._connection.sendall(request)
+            while received < (sent - 1) * _WINDOW:
+                block = tail + self._lines.read1(1 << 20)
+                if block == tail:
+                    raise ConnectionError("NATS hung up")
+                received += block.count(b"MSG ")
+                tail = block[-3:]
+        check_count("NATS", received, windows * _WINDOW)
+        return received / (time.perf_counter() - started)
+
+    def publish(self, count: int, size: int) -> float:
+        """Records a second, each acknowledged."""
+        windows = max(1, count // _WINDOW)
+        rate = self._pipelined(self._publication("events", b"x" * size) * _WINDOW, windows)
+        stored = self._ask("STREAM.INFO.S", {})["state"]["messages"]
+        check_count("NATS publish", stored, windows * _WINDOW)
+        return rate
+
+    def read(self, count: int) -> float:
+        """Records a second, of what `publish` stored."""
+        config = {"durable_name": "C", "ack_policy": "none"}
+        self._ask("CONSUMER.DURABLE.CREATE.S.C", {"stream_name": "S", "config": config})
+        pull = self._publication("$JS.API.CONSUMER.MSG.NEXT.S.C", b'{"batch":%d}' % _WINDOW)
+        return self._pipelined(pull, max(1, count // _WINDOW))
+
+
+@contextlib.contextmanager
+def started() -> Iterator[Nats]:
+    port = servers.free_port()
+    with tempfile.TemporaryDirectory() as folder:
+        command = [
+            servers.find("nats-server"),
+            "-js",
+            "-a",
+            "127.0.0.1",
+            "-p",
+            str(port),
+            "-sd",
+            folder,
+        ]
+        with (
+            servers.running(command, port),
+            socket.create_connection(("127.0.0.1", port), 60) as tcp,
+        ):
+            yield Nats(tcp)

@@ -1,0 +1,78 @@
+"""Bare DEALER to ROUTER between two Python processes: the limit of our transport."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+
+import zmq
+
+from loadtest import servers
+from tailrace._limits import KIB
+from tuning.trials import check_count
+
+_MESSAGE_BYTES = 256 * KIB
+_IN_FLIGHT = 32
+
+
+class Bare:
+    def __init__(self, socket: "zmq.Socket[bytes]") -> None:
+        self._socket = socket
+
+    def round_trips(self, count: int, size: int) -> list[float]:
+        message, waits = os.urandom(size), []
+        for _ in range(count):
+            started = time.perf_counter()
+            self._socket.send(message)
+            answer = self._socket.recv()
+            waits.append(time.perf_counter() - started)
+            check_count("bytes through ZeroMQ", int(answer), size)
+        return waits
+
+    def stream(self, total_bytes: int) -> float:
+        """Bytes a second, in messages the size of our batches, without copying them."""
+        message, count = os.urandom(_MESSAGE_BYTES), max(total_bytes // _MESSAGE_BYTES, _IN_FLIGHT)
+        arrived = 0
+        started = time.perf_counter()
+        for number in range(count + _IN_FLIGHT):
+            if number < count:
+                self._socket.send(message, copy=False)
+            if number >= _IN_FLIGHT:
+                arrived += int(self._socket.recv())
+        seconds = time.perf_counter() - started
+        check_count("bytes through ZeroMQ", arrived, count * _MESSAGE_BYTES)
+        return arrived / seconds
+
+
+@contextlib.contextmanager
+def started() -> Iterator[Bare]:
+    url = f"tcp://127.0.0.1:{servers.free_port()}"
+    with (
+        subprocess.Popen([sys.executable, "-m", __name__, url]) as server,
+        zmq.Context() as context,
+        context.socket(zmq.DEALER) as socket,
+    ):
+        try:
+            socket.linger, socket.rcvtimeo = 0, 30_000
+            socket.connect(url)
+            bare = Bare(socket)
+            bare.round_trips(100, 1)
+            yield bare
+        finally:
+            server.kill()
+
+
+def _serve(url: str) -> None:
+    socket = zmq.Context().socket(zmq.ROUTER)
+    socket.bind(url)
+    more = int(zmq.SNDMORE)
+    while True:
+        address, message = socket.recv(), socket.recv(copy=False)
+        socket.send(address, more)
+        socket.send(b"%d" % len(message))
+
+
+if __name__ == "__main__":
+    _serve(sys.argv[1])
