@@ -12,8 +12,6 @@ from itertools import islice
 from operator import attrgetter, length_hint
 from typing import TYPE_CHECKING, Literal
 
-import msgspec
-
 from tailrace import _wire as wire
 from tailrace._client import arguments
 from tailrace._client.admin import AdminCore
@@ -40,7 +38,6 @@ DEFAULT_FETCH_BYTES = MIB
 _CHUNK_BYTES = 256 * KIB
 _MAX_POLL_CHUNKS = 16
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
-_decode = msgspec.msgpack.Decoder(list[Record]).decode
 _log = logging.getLogger("tailrace")
 
 
@@ -292,7 +289,7 @@ class ConsumerCore:
                 self._unpacker = self._kernels.Unpacker(
                     content, cursor.topic, cursor.partition, cursor.offset, self._inflater
                 )
-            chunk = _decode(self._unpacker.unpack(_CHUNK_BYTES))
+            chunk = self._unpacker.records(_CHUNK_BYTES)
         except BaseException:
             self._rewind(cursor)
             raise

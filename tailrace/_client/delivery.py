@@ -156,7 +156,7 @@ class Delivery:
         for topic in list(self._unrouted):
             if self._knows(topic, now):
                 while topic.unrouted:
-                    self._route(topic, topic.unrouted.popleft())
+                    self._route(topic, topic.unrouted[0])
             if not topic.unrouted:
                 del self._unrouted[topic]
             elif topic.retry_at > now:
@@ -219,6 +219,7 @@ class Delivery:
             topic.keyless,
             topic.max_batch_bytes,
         )
+        topic.unrouted.popleft()  # Only now, so that Ctrl-C during the build loses nothing.
         stage.packed = b""
         stage.batches = [_Batch(stage, built) for built in all_built]
         stage.unsettled = len(stage.batches)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from tailrace._client.session import NEVER, Result, Script, Session
 from tailrace._client.sockets import Sockets
-from tailrace._errors import InvalidArgumentError, TailraceError
+from tailrace._errors import InvalidArgumentError
 
 
 class LoopDriver:
@@ -63,7 +63,9 @@ class LoopDriver:
             return
         try:
             wake_at = self._sockets.pump()
-        except TailraceError as error:
+        except Exception as error:  # Nothing would pump again, so nobody may go on waiting.
+            if not self._waiters:
+                raise
             self._wake(error)
             return
         if session.news != self._news or session.clock() >= self._deadline:
@@ -75,7 +77,7 @@ class LoopDriver:
             self._timer_at = wake_at
             self._timer = self._loop.call_later(wake_at - session.clock(), self._on_timer)
 
-    def _wake(self, error: TailraceError | None = None) -> None:
+    def _wake(self, error: Exception | None = None) -> None:
         waiters, self._waiters = self._waiters, []
         self._news, self._deadline = self._session.news, NEVER
         for waiter in waiters:

@@ -23,7 +23,7 @@ _OUTPUT_FULL = "failed to write whole buffer"
 def _lz4(records: Payload) -> Any:
     # Java's clients read only independent blocks.
     compressor = cramjam.lz4.Compressor(level=0, content_checksum=False, block_linked=False)
-    compressor.compress(records)
+    compressor.compress(bytes(records))
     return compressor.finish()
 
 

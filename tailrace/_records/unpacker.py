@@ -10,8 +10,10 @@ from tailrace._records import decode, layout
 from tailrace._records.compression import Inflater
 from tailrace._records.packing import ARRAY32
 from tailrace._records.walk import walk_batches
+from tailrace._values import Record
 
 _ARRAY_HEADER = struct.Struct(">BI")
+_decode = msgspec.msgpack.Decoder(list[Record]).decode
 
 
 def check_intact(batches: memoryview, next_offset: int) -> None:
@@ -60,6 +62,13 @@ class Unpacker:
                 out = np.empty(size + why, np.uint8).data
         _ARRAY_HEADER.pack_into(out, 0, ARRAY32, total)
         return out[:size]
+
+    def records(self, max_bytes: int) -> list[Record]:
+        """Like `unpack`, as objects."""
+        try:
+            return _decode(self.unpack(max_bytes))
+        except (msgspec.DecodeError, UnicodeDecodeError) as cause:
+            raise InvalidRecordError(f"a record before offset {self.offset}: {cause}") from None
 
     def _inflate(self) -> None:
         rest = self._data[self._batch_at :]

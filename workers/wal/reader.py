@@ -43,11 +43,19 @@ class SegmentReader:
 
     def step(self, start: Mark, stop_offset: int, max_bytes: int) -> Run:
         """The run at `start`, which is never empty. `stop_offset` lies between two batches."""
-        run = self.intact(start, Mark(self._segment.info.size, stop_offset), max_bytes)
-        return run if run.data else Run(start, self._after_damage(start), None)
+        stop = Mark(self._segment.info.size, stop_offset)
+        run = self.intact(start, stop, max_bytes)
+        if run.data:
+            return run
+        end = self._after_damage(start)
+        while end.offset < stop_offset and not self.intact(end, stop, 1).data:
+            end = self._after_damage(end)
+        return Run(start, end, None)
 
     def _after_damage(self, start: Mark) -> Mark:
         segment, anchor = self._segment, self._segment.end
+        if start.position >= segment.log.size():
+            return anchor
         slot = segment.index.slot_at_most(BY_OFFSET, start.offset) + 1
         if slot < len(segment.index):
             anchor = _mark(segment.index.entry(slot))
