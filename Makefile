@@ -9,7 +9,7 @@ demo: .venv/runtime
 	$(BIN)/tailrace demo
 
 test: lint
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 $(ARGS)
 
 lint: .venv/dev
 	$(BIN)/ruff check

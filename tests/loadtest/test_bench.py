@@ -1,0 +1,34 @@
+"""That the benchmark runs against the real peers. Nothing here looks at a figure."""
+
+import pytest
+
+import tailrace
+from loadtest.bench import harness
+from loadtest.bench.__main__ import SUITES
+from tuning import trials
+
+
+@pytest.mark.parametrize("name", SUITES)
+def test_each_suite_fills_its_rows(name, need):
+    if name == "bulk":
+        for program in ("redis-server", "redis-benchmark", "nats-server"):
+            need(program)
+    rows = list(harness.run(SUITES[name], rounds=1, scale=0.005))
+    assert [cells[0] for cells in rows] == [row.title for row in SUITES[name].rows]
+
+
+def test_a_row_is_judged_by_the_ratio_of_medians():
+    ours = iter([1, 9, 4])
+    rows = [harness.Row("r", "u", "a", "b", at_least=least) for least in (2, 2.1)]
+    suite = harness.Suite(lambda _: [("a", next(ours)), ("b", 2)], rows)
+    assert [cells[3:] for cells in harness.run(suite, 3, 1)] == [
+        ["2.00", "≥ 2: met"],
+        ["2.00", "≥ 2.1: MISSED"],
+    ]
+
+
+def test_a_run_that_moves_the_wrong_count_fails(url):
+    with trials.scratch_topic(url) as topic:
+        trials.send(url, topic, 10, 100)
+        with pytest.raises(tailrace.TailraceError, match="should be 11"):
+            trials.consume(url, topic, 11)

@@ -1,0 +1,161 @@
+"""What the tests share."""
+
+import contextlib
+import itertools
+import os
+import re
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import msgpack
+import psutil
+import zmq
+from kafka.record.default_records import DefaultRecordBatchBuilder
+
+import tailrace
+
+ROOT = Path(__file__).parents[1]
+TAILRACE = str(Path(sys.executable).with_name("tailrace"))
+_numbers = itertools.count()
+
+
+def wait_until(condition, seconds=60):
+    """Return the first true result. For state in other processes, which cannot signal us."""
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.01)
+    return result
+
+
+def gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+@contextlib.contextmanager
+def stopped(pid):
+    process = psutil.Process(pid)
+    process.suspend()
+    wait_until(lambda: process.status() == psutil.STATUS_STOPPED)
+    try:
+        yield
+    finally:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.resume()
+
+
+def cli(*arguments, url=None, env=None, **options):
+    env = {**os.environ, **(env or {}), **({"TAILRACE_URL": url} if url else {})}
+    command = [TAILRACE, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, env=env, timeout=120, **options)
+
+
+def python(code, *arguments, **options):
+    """Run code in a new interpreter, and return what it prints."""
+    command = [sys.executable, "-c", code, *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=170, **options)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def produce(url, topic, values, **options):
+    with tailrace.Producer(url) as producer:
+        return producer.send_many(topic, values, **options).result()
+
+
+def records(url, topic, **options):
+    with tailrace.Consumer(url, topic, **options) as consumer:
+        return list(consumer.read_to_end())
+
+
+def values(url, topic, **options):
+    return [record.value for record in records(url, topic, **options)]
+
+
+def info(url):
+    with tailrace.Admin(url) as admin:
+        return admin.info()
+
+
+def kafka_batch(rows, codec=0):
+    """A batch that kafka-python builds of (timestamp, key, value, headers) rows."""
+    builder = DefaultRecordBatchBuilder(2, codec, False, -1, -1, -1, 2**30)
+    for offset, row in enumerate(rows):
+        builder.append(offset, *row)
+    return bytes(builder.build())
+
+
+class Served:
+    """A `tailrace serve` process."""
+
+    def __init__(self, folder, *arguments, listen="tcp://127.0.0.1:0", data="data", prefix=()):
+        self.data = folder / data
+        self._log = folder / f"serve-{next(_numbers)}.log"
+        command = [*prefix, TAILRACE, "serve", "--data-dir", self.data, "--listen", listen]
+        with self._log.open("wb") as log:
+            self.process = subprocess.Popen([*map(str, command), *map(str, arguments)], stderr=log)
+        wait_until(lambda: "ready on" in self.log or self.process.poll() is not None, 120)
+        ready = re.search(r"ready on (\S+);", self.log)
+        self.url = ready and ready[1]
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    def children(self):
+        return psutil.Process(self.process.pid).children(recursive=True)
+
+    def kill(self):
+        if self.process.poll() is None:
+            children = self.children()
+            self.process.kill()
+            self.process.wait()
+            wait_until(lambda: all(map(gone, children)))
+
+    def stop(self, by=signal.SIGTERM):
+        self.process.send_signal(by)
+        return self.process.wait(60)
+
+
+class Raw:
+    """A connection that sends whatever it is told to."""
+
+    def __init__(self, url, **options):
+        self.socket = zmq.Context.instance().socket(zmq.DEALER)
+        for name, value in {"linger": 0, "rcvtimeo": 30_000, **options}.items():
+            setattr(self.socket, name, value)
+        self.socket.connect(url)
+        self._ids = itertools.count(1)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.socket.close()
+
+    def send(self, kind, *payloads, **fields):
+        request_id = next(self._ids)
+        header = msgpack.packb([1, request_id, {"type": kind, **fields}])
+        self.socket.send_multipart([header, *payloads])
+        return request_id
+
+    def receive(self):
+        header, *frames = self.socket.recv_multipart()
+        _, request_id, body = msgpack.unpackb(header)
+        return request_id, body, frames
+
+    def call(self, kind, *payloads, **fields):
+        sent = self.send(kind, *payloads, **fields)
+        request_id, body, self.frames = self.receive()
+        assert request_id == sent
+        return body
+
+    def produce(self, topic, payload, form="batch", partition=0):
+        parts = [{"topic": topic, "partition": partition}]
+        return self.call("produce", payload, parts=parts, format=form)["parts"][0]

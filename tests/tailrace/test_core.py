@@ -1,0 +1,114 @@
+"""The client core against a scripted cluster, with no sockets and no clock."""
+
+import random
+
+import pytest
+
+from tailrace import _wire as wire
+from tailrace._client.blocking import Receipt
+from tailrace._client.producer import ProducerCore, ProducerOptions
+from tailrace._client.session import Session
+from tailrace._errors import NotOwnerError, OutOfSequenceError, OverloadedError
+from tailrace._records import layout
+from tests.tailrace.test_kernels import unpacked
+from workers.sequences import Sequences
+
+URLS = ["tcp://a:1", "tcp://b:1"]
+
+
+class Cluster:
+    """Two nodes, of which one owns the only partition. It keeps order as real workers do."""
+
+    def __init__(self, fate=lambda: "deliver"):
+        self.now, self.owner, self.version, self.fate = 0.0, 0, 1, fate
+        self.log, self.produced_at, self.sequences = [], [], Sequences()
+        self.session = Session(URLS[0], lambda: self.now)
+        options = ProducerOptions(0.005, 1 << 20, 1000.0, None, "murmur2")
+        self.core = ProducerCore(self.session, options, None, Receipt, lambda: None)
+
+    def move(self):
+        self.owner, self.version, self.sequences = 1 - self.owner, self.version + 1, Sequences()
+
+    def send(self, value):
+        script = self.core.send_many("t", [value], None, None, None, None)
+        try:
+            while True:
+                next(script)
+        except StopIteration as stop:
+            self.core.advance()
+            return stop.value
+
+    def step(self):
+        self.now += 0.1
+        self.core.advance()
+        outbox, self.session.outbox = self.session.outbox, []
+        for url, frames in outbox:
+            fate = self.fate()
+            if frames and fate != "lose request":
+                request_id, request = wire.decode_request(frames[0])
+                reply = self.answer(url, request_id, request, frames[1:], fate)
+                if fate != "lose reply":
+                    self.session.receive(url, [memoryview(wire.encode_header(request_id, reply))])
+
+    def answer(self, url, request_id, request, payloads, fate):
+        if isinstance(request, wire.Ping):
+            return wire.Pong(request_id)
+        if fate == "refuse":
+            return wire.Error.of(OverloadedError("busy"))
+        if isinstance(request, wire.GetMetadata):
+            topic = wire.TopicMetadata("t", 1, [(self.owner, 0)], {"max_message_bytes": 1000})
+            return wire.Metadata(self.version, list(enumerate(URLS)), [topic])
+        self.produced_at.append(url)
+        return wire.Produced([self.append(url, batch) for batch in payloads])
+
+    def append(self, url, batch):
+        try:
+            if url != URLS[self.owner]:
+                raise NotOwnerError("moved")
+            self.sequences.check(layout.read_header(batch))
+        except (NotOwnerError, OutOfSequenceError) as error:
+            return wire.ProducedPart(error=wire.Error.of(error))
+        self.sequences.apply(layout.read_header(batch))
+        offset = len(self.log)
+        self.log += [row[5] for row in unpacked(batch)]
+        return wire.ProducedPart(offset)
+
+    def settle(self, receipts):
+        for _ in range(5000):
+            self.step()
+            if all(receipt.done() for receipt in receipts):
+                return [receipt._outcome().offset for receipt in receipts]
+        raise AssertionError("the producer is stuck")
+
+
+def test_batches_are_pipelined():
+    cluster = Cluster()
+    cluster.settle([cluster.send(b"first")])
+    for _ in range(5):
+        cluster.send(b"x")
+    assert len(cluster.session.outbox) == 5
+
+
+def test_a_producer_follows_not_owner_to_the_other_node():
+    cluster = Cluster()
+    cluster.settle([cluster.send(b"0")])
+    cluster.move()
+    assert cluster.settle([cluster.send(b"1"), cluster.send(b"2")]) == [1, 2]
+    assert cluster.log == [b"0", b"1", b"2"]
+    assert cluster.produced_at == [URLS[0]] * 3 + [URLS[1]]
+
+
+@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("faults", [["refuse", "lose request"], ["refuse", "lose reply"]], ids=str)
+def test_retries_keep_order_and_repeat_only_after_a_lost_reply(seed, faults):
+    dice = random.Random(seed)
+    cluster = Cluster(lambda: dice.choice(faults) if dice.random() < 0.2 else "deliver")
+    sent, receipts = [b"%d" % n for n in range(80)], []
+    for value in sent:
+        receipts.append(cluster.send(value))
+        if dice.random() < 0.4:
+            cluster.step()
+        if dice.random() < 0.03:
+            cluster.move()
+    assert [cluster.log[offset] for offset in cluster.settle(receipts)] == sent
+    assert (list(dict.fromkeys(cluster.log)) if "lose reply" in faults else cluster.log) == sent

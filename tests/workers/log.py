@@ -1,0 +1,112 @@
+"""One partition in this process, on real files, driven as a worker's round drives it."""
+
+import asyncio
+
+import msgpack
+
+from tailrace import Gap
+from tailrace import _wire as wire
+from tailrace._records.compression import Inflater
+from tests.tailrace.test_kernels import unpacked
+from workers import catalog
+from workers.admission import Admission
+from workers.api.data_directory import DataDirectory
+from workers.api.settings import BrokerSettings
+from workers.api.topics import Catalog, Topic
+from workers.owned import OwnedPartitions
+
+
+class Log:
+    def __init__(self, root, mode="zero-copy-wal", partitions=1, **settings):
+        self.directory = DataDirectory(root)
+        catalog.prepare(self.directory)
+        self.folder = self.directory.partition("t", 0)
+        self._broker = BrokerSettings(data_directory=str(root), workers=1, storage_mode=mode)
+        self._catalog = Catalog(1, {"t": Topic("t", 1, partitions, settings)})
+        self._inflater = Inflater()
+        self._admission = Admission(self._inflater)
+        self.acks = []
+        self.open()
+
+    def open(self):
+        self._runner = asyncio.Runner()
+        self.owned = OwnedPartitions(self._broker, 0, self._catalog)
+        self.call(self.owned.recover)
+
+    def run(self, coroutine):
+        return self._runner.run(coroutine)
+
+    def call(self, function, *arguments):
+        async def on_the_loop():
+            return function(*arguments)
+
+        return self.run(on_the_loop())
+
+    def crash(self):
+        """Drop all that is in memory, as SIGKILL would. What was written stays, synced or not."""
+        self._runner.close()
+        files = self.owned._store._files
+        for file in list(files._open):
+            files.close(file)
+
+    def stop(self):
+        assert self.call(self.owned.close)
+        self._runner.close()
+
+    def partition(self, number=0):
+        return self.owned.get(wire.Part("t", number, 1))
+
+    def write(self, rows, number=0):
+        """Append one batch, without ending the round."""
+        partition = self.partition(number)
+        payload = memoryview(msgpack.packb(rows))
+        offset = partition.append(
+            *self._admission.admit(payload, "records", "t", partition.settings)
+        )
+        partition.when_released(
+            partition.written_offset, lambda error: self.acks.append(error or offset)
+        )
+        self.owned.note_written(partition)
+        return offset
+
+    def commit(self):
+        self.call(self.owned.commit)
+
+    def append(self, rows, number=0):
+        offset = self.write(rows, number)
+        self.commit()
+        return offset
+
+    def read(self, offset=0, max_bytes=1 << 20, number=0):
+        """Each record from there on as (offset, value), and each gap."""
+        found = []
+        while read := self.run(self.partition(number).read(offset, 0, max_bytes)):
+            assert read.part.next_offset > offset
+            if read.part.gap:
+                found.append(Gap("t", number, offset, read.part.next_offset - 1, read.part.gap))
+            else:
+                found += [(row[2], row[5]) for row in unpacked(read.batches, offset=offset)]
+            offset = read.part.next_offset
+        return found
+
+    def offset_at(self, timestamp_ms):
+        return self.run(self.partition().offset_at(timestamp_ms, self._inflater))
+
+    def files(self, suffix=".log"):
+        return sorted(self.folder.glob(f"*{suffix}"))
+
+
+def flip(path, position, mask=0x10):
+    with path.open("r+b") as file:
+        file.seek(position)
+        byte = file.read(1)[0]
+        file.seek(position)
+        file.write(bytes([byte ^ mask]))
+
+
+def batch_spans(path):
+    """Where each batch of a segment file starts and ends."""
+    data, at, spans = path.read_bytes(), 0, []
+    while length := int.from_bytes(data[at + 8 : at + 12]):
+        spans.append((at, at := at + 12 + length))
+    return spans
