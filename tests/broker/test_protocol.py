@@ -43,11 +43,13 @@ def test_the_protocol_page_has_every_message_field_and_error():
     structs = [
         each
         for each in vars(wire).values()
-        if isinstance(each, type) and each.__module__ == wire.__name__
+        if isinstance(each, type)
+        and each.__module__ == wire.__name__
+        and each is not wire._Envelope
     ]
     fields = {field for each in structs for field in getattr(each, "__struct_fields__", ())}
     tags = {each.__struct_config__.tag for each in typing.get_args(wire.Request | wire.Reply)}
-    assert (fields | tags | _errors.BY_CODE.keys()) - documented == {"startup", "version"}
+    assert (fields | tags | _errors.BY_CODE.keys()) - documented == {"startup"}
 
 
 def test_a_plain_client_reads_compressed_batches_a_little_at_a_time(url, raw, topic):
