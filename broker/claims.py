@@ -12,13 +12,16 @@ from tailrace import Admin, InvalidArgumentError, InvalidSettingError, StartupEr
 from tailrace._client.sockets import check_url
 from workers import catalog, durable
 from workers.api.data_directory import DataDirectory
+from workers.api.settings import BrokerSettings
+from workers.wal.replay import replay
 
 _DYING_SECONDS = 10.0
 """How long the workers of a broker that was killed may take to let go."""
 
 
-def claim_directory(directory: DataDirectory) -> int:
+def claim_directory(settings: BrokerSettings) -> int:
     """Lock and prepare the directory. It stays locked while any copy of the descriptor is open."""
+    directory = DataDirectory(settings.data_directory)
     try:
         if not directory.root.is_dir():
             durable.make_folder(directory.root)
@@ -27,6 +30,9 @@ def claim_directory(directory: DataDirectory) -> int:
             _take(lock, directory)
             sign(lock, "")
             catalog.prepare(directory)
+            topics = catalog.load(directory)
+            catalog.check_memory(topics.topics, settings)
+            replay(directory, topics)  # Before owners are assigned: their number may have changed.
         except BaseException:
             os.close(lock)
             raise

@@ -26,7 +26,6 @@ from tailrace._limits import MIB
 from tuning import placement
 from workers import durable
 from workers.api import control
-from workers.api.data_directory import DataDirectory
 from workers.api.settings import BrokerSettings
 
 _RING_BYTES = 4 * MIB
@@ -72,7 +71,7 @@ class Supervisor:
         self._log_descriptor = _open_log(self._settings.log_directory)
         control.start_logging("supervisor", self._log_descriptor)
         claims.check_address(self._settings.listen)
-        self._lock = claims.claim_directory(DataDirectory(self._settings.data_directory))
+        self._lock = claims.claim_directory(self._settings)
         try:
             while not self._stopping:
                 self._watch(self._start_due())

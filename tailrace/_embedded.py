@@ -1,10 +1,12 @@
 """A broker in child processes of the application, for tests, notebooks and small programs."""
 
 import os
+import shutil
 import socket
 import subprocess
 import tempfile
 import weakref
+from collections.abc import Callable
 from pathlib import Path
 from typing import Self
 
@@ -35,18 +37,19 @@ class EmbeddedBroker:
         data_directory: str | os.PathLike[str] | None = None,
         **settings: SettingValue | os.PathLike[str],
     ) -> None:
-        self._temporary = None
+        self._remove: Callable[[], object] = lambda: None
         if data_directory is None:
-            self._temporary = tempfile.TemporaryDirectory(prefix="tailrace-")
-            data_directory = self._temporary.name
+            data_directory = tempfile.mkdtemp(prefix="tailrace-")
+            self._remove = weakref.finalize(self, _remove, data_directory, os.getpid())
+        if not isinstance(data_directory, str | os.PathLike):
+            raise InvalidSettingError(f"data_directory must be a path, not {data_directory!r}")
         self.data_directory = Path(data_directory).absolute()
         self._settings = {**settings, "data_directory": self.data_directory}
         self._closed = False
         try:
             self._start()
         except BaseException:
-            if self._temporary:
-                self._temporary.cleanup()
+            self._remove()
             raise
 
     @property
@@ -90,8 +93,7 @@ class EmbeddedBroker:
         """Finish the requests in flight, sync, and stop."""
         self._closed = True
         self._stop()
-        if self._temporary:
-            self._temporary.cleanup()
+        self._remove()
 
     def __enter__(self) -> Self:
         return self
@@ -112,6 +114,11 @@ def _read_url(status: socket.socket) -> str:
     if isinstance(outcome, Error):
         raise outcome.exception()
     return str(outcome)
+
+
+def _remove(folder: str, parent_pid: int) -> None:
+    if os.getpid() == parent_pid:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _stop(process: "subprocess.Popen[bytes]", parent_pid: int) -> None:

@@ -10,6 +10,9 @@ MAX_RECORD_BYTES = 64 * MIB
 BATCH_SLACK_BYTES = 64 * KIB
 """What a batch may have beyond `max_message_bytes`, so that the largest record fits in one."""
 
+USUAL_BATCH_BYTES = MIB
+"""A batch of this size is taken however low `max_message_bytes` is."""
+
 MAX_BATCH_BYTES = MAX_RECORD_BYTES + BATCH_SLACK_BYTES
 MAX_REQUEST_BYTES = MAX_BATCH_BYTES + 4 * MIB
 MAX_HEADER_BYTES = 4 * MIB

@@ -4,6 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+GapReason = Literal["trimmed", "evicted", "lost"]
 Header = tuple[str, bytes | None]
 SettingValue = bool | int | float | str | None
 
@@ -46,7 +47,7 @@ class Gap(Struct, frozen=True):
     partition: int
     first_offset: int
     last_offset: int
-    reason: Literal["trimmed", "evicted", "lost"]
+    reason: GapReason
 
     def __str__(self) -> str:
         return (
@@ -62,6 +63,8 @@ class PartitionDescription(Struct, frozen=True):
     start_offset: int
     end_offset: int
     size_bytes: int
+    problems: list[str]
+    """Damage found since its worker started, and why it cannot be written, expired or compacted."""
 
 
 class TopicDescription(Struct, frozen=True):

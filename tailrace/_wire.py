@@ -12,7 +12,7 @@ from msgspec import Meta, Struct
 
 from tailrace import _errors, _limits
 from tailrace._errors import ProtocolError, TailraceError, UnsupportedVersionError
-from tailrace._values import BrokerInfo, SettingValue
+from tailrace._values import BrokerInfo, GapReason, SettingValue
 
 VERSION = 1
 DEFAULT_URL = "tcp://127.0.0.1:5570"
@@ -71,6 +71,8 @@ class TopicMetadata(Struct):
     owners: list[tuple[int, int]]
     """The node and the worker of each partition."""
     settings: dict[str, SettingValue]
+    batch_bytes: int
+    """A batch of several records should be no larger, uncompressed."""
 
 
 class Metadata(Body, tag="metadata"):
@@ -125,7 +127,7 @@ class FetchedPart(Struct):
     next_offset: int = -1
     end_offset: int = -1
     epoch: int = 0
-    gap: Literal["trimmed", "evicted", "lost"] | None = None
+    gap: GapReason | None = None
     """Why the offsets from the one asked for up to `next_offset` cannot be had."""
     rewound: bool = False
     """The log forked at `next_offset`, below the offset asked for."""
@@ -147,12 +149,27 @@ class GetOffsets(Body, tag="get_offsets"):
     parts: Annotated[list[OffsetsPart], _FEW]
 
 
+class CutPart(Part, kw_only=True):
+    before_offset: Natural
+
+
+class DeleteRecords(Body, tag="delete_records"):
+    parts: Annotated[list[CutPart], _FEW]
+
+
+class Compact(Body, tag="compact"):
+    """To be repeated until each part's reply has an `offset`."""
+
+    parts: Annotated[list[CutPart], _FEW]
+
+
 class PartOffsets(Struct):
     start_offset: int = -1
     end_offset: int = -1
     size_bytes: int = 0
     offset: int | None = None
-    """The first offset at or after `timestamp_ms`."""
+    """The first offset at or after `timestamp_ms`, or the one below which all is compacted."""
+    problems: list[str] = []
     error: Error | None = None
 
 
@@ -189,7 +206,8 @@ class Info(Body, tag="info"):
 
 
 CatalogRequest = CreateTopic | AlterTopic | DeleteTopic
-PartsRequest = Produce | Fetch | GetOffsets
+OffsetsRequest = GetOffsets | DeleteRecords | Compact
+PartsRequest = Produce | Fetch | OffsetsRequest
 Request = PartsRequest | CatalogRequest | Ping | GetMetadata | GetInfo
 Reply = Produced | Fetched | Offsets | Done | Pong | Metadata | Info | Error
 

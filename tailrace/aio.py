@@ -8,7 +8,7 @@ import asyncio
 import importlib
 import inspect
 import logging
-from collections.abc import AsyncIterator, Callable, Generator, Iterable, Mapping
+from collections.abc import AsyncIterator, Callable, Generator, Iterable, Iterator, Mapping
 from types import TracebackType
 from typing import Any, Self
 
@@ -33,7 +33,8 @@ class Receipt(producer.BaseReceipt, gc=False, eq=False):
         if not self.done():
             owner: Producer = self._stage.producer
             assert owner._core
-            await owner._driver.run(owner._core.wait(self, timeout))
+            with self._outliving_close():
+                await owner._driver.run(owner._core.wait(self, timeout))
         return producer.result_of(self)
 
     def __await__(self) -> Generator[Any, None, Ack]:
@@ -161,7 +162,12 @@ class Consumer(consumer.Positions):
         self._on_gap = on_gap
         self._gaps: list[Gap] = []
         self._options = consumer.ConsumerOptions(
-            topics, assign, start, fetch_bytes, on_gap and self._gaps.append, timeout
+            topics,
+            assign,
+            start,
+            fetch_bytes,
+            self._gaps.append if callable(on_gap) else on_gap,
+            timeout,
         )
         self._session = Session(url)
         self._driver = LoopDriver(self._session, self._session.advance)
@@ -199,22 +205,17 @@ class Consumer(consumer.Positions):
             await self._report_gap()
         return []
 
-    async def read_to_end(self) -> AsyncIterator[Record]:
+    def read_to_end(self) -> AsyncIterator[Record]:
         """Iterate up to where each partition ends when the iteration starts."""
-        core = await self._open()
-        async for record in self._records(await self._driver.run(core.ends())):
-            yield record
+        return _Records(self, to_end=True)
 
     def __aiter__(self) -> AsyncIterator[Record]:
         """Iterate for ever, waiting for new records."""
-        return self._records(None)
+        return _Records(self, to_end=False)
 
-    async def _records(self, ends: Ends | None) -> AsyncIterator[Record]:
-        core = await self._open()
-        while await self._driver.run(core.wait(ends=ends)):
-            for record in core.take():
-                yield record
-            await self._report_gap()
+    def resume(self, topic: str, partition: int | None = None) -> None:
+        super().resume(topic, partition)
+        self._driver.nudge()  # Another task may be waiting.
 
     async def seek(self, topic: str, partition: int, start: Start) -> None:
         """Go to "earliest", "latest", an offset, or the first record at or after a datetime."""
@@ -237,6 +238,31 @@ class Consumer(consumer.Positions):
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
+
+
+class _Records:
+    """Not a generator, which an error or a cancellation would end as if it were complete."""
+
+    def __init__(self, owner: Consumer, *, to_end: bool) -> None:
+        self._owner = owner
+        self._to_end = to_end
+        self._ends: Ends | None = None
+        self._chunk: Iterator[Record] = iter(())
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Record:
+        owner = self._owner
+        while (record := next(self._chunk, None)) is None:
+            core = owner._opened or await owner._open()
+            if self._to_end and self._ends is None:
+                self._ends = await owner._driver.run(core.ends())
+            if not await owner._driver.run(core.wait(ends=self._ends)):
+                raise StopAsyncIteration
+            self._chunk = core.take()
+            await owner._report_gap()
+        return record
 
 
 class Admin:
@@ -263,6 +289,14 @@ class Admin:
 
     async def delete_topic(self, topic: str) -> None:
         await self._driver.run(self._core.delete_topic(topic))
+
+    async def delete_records(self, topic: str, partition: int, before_offset: int) -> None:
+        """Remove the records below that offset. Readers that are behind it get a gap."""
+        await self._driver.run(self._core.delete_records(topic, partition, before_offset))
+
+    async def compact(self, topic: str) -> None:
+        """Compact all that the topic holds now, and return when that is done."""
+        await self._driver.run(self._core.compact(topic))
 
     async def list_topics(self) -> list[str]:
         return await self._driver.run(self._core.list_topics())

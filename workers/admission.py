@@ -2,8 +2,13 @@
 
 import time
 
-from tailrace._errors import CorruptBatchError, InvalidRecordError, RecordTooLargeError
-from tailrace._limits import BATCH_SLACK_BYTES, format_bytes
+from tailrace._errors import (
+    CorruptBatchError,
+    InvalidRecordError,
+    OverloadedError,
+    RecordTooLargeError,
+)
+from tailrace._limits import BATCH_SLACK_BYTES, MIB, USUAL_BATCH_BYTES, format_bytes
 from tailrace._records import layout, validate
 from tailrace._records.builder import BatchBuilder
 from tailrace._records.compression import Inflater
@@ -12,11 +17,14 @@ from tailrace._records.layout import BatchHeader
 from tailrace._wire import Format
 from workers.api.topics import TopicSettings
 
+_MAX_INFLATED_BYTES = 32 * MIB
+"""Of one request, so that a small one cannot hold up a round for long."""
 _PROBLEMS = {
     validate.BAD_LENGTH: "a length in record {} of the batch does not match its bytes",
     validate.BAD_OFFSET: "record {} of the batch is out of order",
     validate.BAD_TIMESTAMP: "record {} of the batch has a timestamp outside the years 1970 to 9999",
     validate.BAD_HEADER_NAME: "a header name in record {} of the batch is not UTF-8",
+    validate.NO_KEY: "record {} of the batch has no key, which a compacted topic needs",
     validate.BAD_COUNT: "the batch has {} records, which is none or not what its header says",
 }
 
@@ -25,24 +33,38 @@ class Admission:
     def __init__(self, inflater: Inflater) -> None:
         self._builder = BatchBuilder()
         self._inflater = inflater
+        self._inflated_bytes = 0
+
+    def begin_request(self) -> None:
+        self._inflated_bytes = 0
+
+    def _inflate(self, batch: memoryview, max_bytes: int) -> memoryview:
+        if self._inflated_bytes >= _MAX_INFLATED_BYTES:
+            limit = format_bytes(_MAX_INFLATED_BYTES)
+            raise OverloadedError(f"the request expands to over {limit}; send the rest again")
+        self._inflated_bytes += max_bytes  # What it has cost, if it fails.
+        plain = self._inflater.inflate(batch, max_bytes)
+        self._inflated_bytes -= max_bytes - len(plain)
+        return plain
 
     def admit(
         self, payload: memoryview, form: Format, topic: str, settings: TopicSettings
     ) -> tuple[memoryview, BatchHeader]:
         """Return the payload as one valid batch, with its header."""
         limit = settings.max_message_bytes
-        if len(payload) > limit + BATCH_SLACK_BYTES:
+        batch_limit = max(limit, USUAL_BATCH_BYTES) + BATCH_SLACK_BYTES
+        if len(payload) > batch_limit:
             raise _too_large("record or batch", len(payload), topic, limit)
         batch = payload
         if form == "records":
             batch = self._builder.build_one(payload, int(time.time() * 1000))
-            if len(batch) > limit + BATCH_SLACK_BYTES:
+            if len(batch) > batch_limit:
                 raise _too_large("batch", len(batch), topic, limit)
         header = _checked_header(batch)
         plain = batch
         if header.attributes:
-            plain = self._inflater.inflate(batch, limit + BATCH_SLACK_BYTES)
-        problem, count, max_timestamp_ms, largest = validate.check_records(plain)
+            plain = self._inflate(batch, batch_limit)
+        problem, count, max_timestamp_ms, largest = validate.check_records(plain, settings.compacts)
         if problem:
             raise InvalidRecordError(_PROBLEMS[problem].format(count))
         if largest > limit:

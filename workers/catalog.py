@@ -4,28 +4,39 @@ import msgspec
 
 from tailrace import _wire as wire
 from tailrace._client.arguments import topic_name
-from tailrace._errors import InvalidTopicError, StartupError, TopicExistsError, UnknownTopicError
-from tailrace._limits import MAX_PARTITIONS, MAX_TOPICS
+from tailrace._errors import (
+    InvalidSettingError,
+    InvalidTopicError,
+    StartupError,
+    TopicExistsError,
+    UnknownTopicError,
+)
+from tailrace._limits import MAX_PARTITIONS, MAX_TOPICS, format_bytes
 from tailrace._values import SettingValue
 from workers import durable
 from workers.api.data_directory import FORMAT_VERSION, DataDirectory
 from workers.api.setting_kinds import kinds_of, parse_settings
+from workers.api.settings import BrokerSettings
 from workers.api.topics import BROKER_NAMES, Catalog, Topic, TopicSettings
+from workers.wal.manifest import now_ms
 
 MAX_TOTAL_PARTITIONS = 100_000
 
 
 def prepare(directory: DataDirectory) -> None:
     """Make an empty data directory, unless it is one already."""
-    if directory.check_format():
+    formatted = directory.check_format()
+    for folder in (directory.trash, directory.journals, directory.in_use):
+        if not folder.is_dir():
+            durable.make_folder(folder)
+    if formatted:
         return
-    durable.make_folder(directory.trash)
     if not directory.catalog.exists():
         if directory.topics.is_dir() and any(directory.topics.iterdir()):
             raise StartupError(
                 f"{directory.topics} is not empty, but {directory.catalog} is missing"
             )
-        durable.save(directory.catalog, Catalog())
+        durable.save(directory.catalog, Catalog(version := now_ms(), {}, version))
     durable.replace_file(directory.format, b"%d\n" % FORMAT_VERSION)
 
 
@@ -36,13 +47,13 @@ def load(directory: DataDirectory) -> Catalog:
     return catalog
 
 
-def changed(catalog: Catalog, request: wire.CatalogRequest, defaults: TopicSettings) -> Catalog:
+def changed(catalog: Catalog, request: wire.CatalogRequest, broker: BrokerSettings) -> Catalog:
     """Return the next version of the catalog, or the same one if there is nothing to do."""
     name = topic_name(request.topic)
     topics, version = dict(catalog.topics), catalog.version + 1
-    old = topics.get(name)
+    old, defaults = topics.get(name), broker.topic_defaults
     if isinstance(request, wire.CreateTopic):
-        new = Topic(name, version, request.partitions, _merged({}, request.settings))
+        new = Topic(name, version, request.partitions, _merged({}, request.settings, defaults))
         if old:
             _check_same(old, new, request.exist_ok, defaults)
             return catalog
@@ -50,28 +61,51 @@ def changed(catalog: Catalog, request: wire.CatalogRequest, defaults: TopicSetti
     elif old is None:
         raise UnknownTopicError(f"there is no topic {name!r}")
     elif isinstance(request, wire.AlterTopic):
-        topics[name] = _altered(old, request)
+        topics[name] = _altered(old, request, defaults)
     else:
         del topics[name]
-        return Catalog(version, topics)
+        return Catalog(version, topics, catalog.first_version)
     _check_limits(topics, topics[name])
-    return Catalog(version, topics)
+    check_memory(topics, broker)
+    return Catalog(version, topics, catalog.first_version)
 
 
 def _merged(
-    settings: dict[str, SettingValue], changes: dict[str, SettingValue]
+    settings: dict[str, SettingValue], changes: dict[str, SettingValue], defaults: TopicSettings
 ) -> dict[str, SettingValue]:
     merged = settings | parse_settings(changes.items(), kinds_of(TopicSettings), BROKER_NAMES)
+    # Always the topic's own, so that a new default cannot empty a topic that is already there.
+    merged["cleanup_policy"] = merged.get("cleanup_policy") or defaults.cleanup_policy
     return {name: value for name, value in merged.items() if value is not None}
 
 
-def _altered(old: Topic, request: wire.AlterTopic) -> Topic:
+def _altered(old: Topic, request: wire.AlterTopic, defaults: TopicSettings) -> Topic:
     partitions = old.partitions if request.partitions is None else request.partitions
     if partitions < old.partitions:
         raise InvalidTopicError(
             f"topic {old.name!r} has {old.partitions} partitions, and cannot shrink to {partitions}"
         )
-    return Topic(old.name, old.id, partitions, _merged(old.settings, request.settings))
+    settings = _merged(old.settings, request.settings, defaults)
+    if defaults.overridden(settings).ephemeral != defaults.overridden(old.settings).ephemeral:
+        raise InvalidSettingError(
+            f"the cleanup_policy of topic {old.name!r} cannot change to or from 'ephemeral'; "
+            "create another topic"
+        )
+    return Topic(old.name, old.id, partitions, settings)
+
+
+def check_memory(topics: dict[str, Topic], broker: BrokerSettings) -> None:
+    needed = sum(
+        topic.partitions * broker.topic_defaults.overridden(topic.settings).ephemeral_buffer_bytes
+        for topic in topics.values()
+        if topic.settings.get("cleanup_policy") == "ephemeral"
+    )
+    if needed > broker.ephemeral_memory_bytes:
+        raise InvalidSettingError(
+            f"the ephemeral partitions' buffers need {format_bytes(needed)} in all, which is over "
+            f"ephemeral_memory_bytes ({format_bytes(broker.ephemeral_memory_bytes)}); raise that, "
+            "or lower ephemeral_buffer_bytes"
+        )
 
 
 def _check_same(old: Topic, new: Topic, exist_ok: bool, defaults: TopicSettings) -> None:

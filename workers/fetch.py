@@ -10,8 +10,8 @@ from tailrace._limits import MAX_FETCH_BYTES
 from tailrace._records.compression import Inflater
 from tailrace._records.unpacker import Unpacker
 from workers.api.extents import Extent
-from workers.owned import OwnedPartitions
-from workers.partition import Partition
+from workers.partitions.base import Partition
+from workers.partitions.owned import OwnedPartitions
 
 Payloads = list[memoryview | Extent]
 

@@ -10,19 +10,21 @@ from tailrace import _wire as wire
 from tailrace._errors import InternalError, TailraceError
 from tailrace._limits import MIB
 from tailrace._records.compression import Inflater
-from workers import catalog, durable
+from workers import catalog
 from workers.admission import Admission
-from workers.api.data_directory import DataDirectory
 from workers.api.extents import Extent
 from workers.api.link import NO_TICKET, Body, Hurry, Link, Usage
 from workers.api.settings import BrokerSettings
 from workers.api.topics import Catalog
+from workers.compaction.cleaner import Cleaner
 from workers.fetch import Payloads, PendingFetch
-from workers.owned import OwnedPartitions
+from workers.pacing import Pacer
+from workers.partitions.owned import OwnedPartitions
 from workers.wal.files import storage_error
 
 _MAX_BACKLOG_BYTES = 4 * MIB
 """Past this, no more is read for fetches until the front has caught up."""
+_COMPACT_WAIT_SECONDS = 1.0
 _log = logging.getLogger(__name__)
 
 
@@ -33,12 +35,14 @@ class Requests:
         self,
         link: Link,
         owned: OwnedPartitions,
+        cleaner: Cleaner,
         settings: BrokerSettings,
         on_backlog: Callable[[], None],
     ) -> None:
         self.channel = link.channel
         self._link = link
         self._owned = owned
+        self._cleaner = cleaner
         self._settings = settings
         self._on_backlog = on_backlog
         self._inflater = Inflater()
@@ -61,7 +65,7 @@ class Requests:
             elif isinstance(body, Hurry):
                 if ticket in self._fetches:
                     self._fetches[ticket].hurry()
-            elif isinstance(body, wire.GetOffsets):
+            elif isinstance(body, wire.OffsetsRequest):
                 self._start(ticket, self._offsets(body))
             elif isinstance(body, Catalog):
                 self._owned.apply(body)
@@ -83,6 +87,7 @@ class Requests:
     def _produce(self, ticket: int, request: wire.Produce, payloads: list[memoryview]) -> None:
         results = [wire.ProducedPart() for _ in request.parts]
         waiting = len(results)
+        self._admission.begin_request()
 
         def settle(result: wire.ProducedPart, error: TailraceError | None) -> None:
             nonlocal waiting
@@ -105,27 +110,37 @@ class Requests:
                 partition.when_released(partition.written_offset, functools.partial(settle, result))
                 self._owned.note_written(partition)
 
-    async def _offsets(self, request: wire.GetOffsets) -> tuple[wire.Offsets, Payloads]:
-        results = []
+    async def _offsets(self, request: wire.OffsetsRequest) -> tuple[wire.Offsets, Payloads]:
+        results, pacer = [], Pacer()
+        jobs: list[asyncio.Task[None]] = []
         for part in request.parts:
             try:
-                partition = self._owned.get(part)
-                found = wire.PartOffsets(
-                    partition.start_offset, partition.released_offset, partition.size_bytes
-                )
-                if part.timestamp_ms is not None:
-                    found.offset = await partition.offset_at(part.timestamp_ms, self._inflater)
-                    await asyncio.sleep(0)
+                partition, offset = self._owned.get(part), None
+                if isinstance(part, wire.OffsetsPart):
+                    if part.timestamp_ms is not None:
+                        offset = await partition.offset_at(part.timestamp_ms, self._inflater)
+                elif isinstance(request, wire.DeleteRecords):
+                    partition.delete_records(part.before_offset)
+                elif job := self._cleaner.demand(partition, part.before_offset):
+                    jobs.append(job)
+                else:
+                    offset = part.before_offset
+                found = partition.describe()
+                found.offset = offset
             except TailraceError as error:
                 found = wire.PartOffsets(error=wire.Error.of(error))
             results.append(found)
+            await pacer.breathe()
+        if jobs:  # The client asks again, so this only saves it from spinning.
+            await asyncio.wait(jobs, timeout=_COMPACT_WAIT_SECONDS)
         return wire.Offsets(results), []
 
     def _change_catalog(self, request: wire.CatalogRequest) -> wire.Done | wire.Error:
         try:
-            changed = catalog.changed(self._owned.catalog, request, self._settings.topic_defaults)
+            changed = catalog.changed(self._owned.catalog, request, self._settings)
             if changed is not self._owned.catalog:
-                durable.save(DataDirectory(self._settings.data_directory).catalog, changed)
+                folders = self._owned.store.folders
+                folders.save_document(folders.directory.catalog, changed)
                 self._owned.apply(changed)
                 self.publish_catalog()
         except TailraceError as error:

@@ -14,11 +14,11 @@ from workers import catalog
 from workers.api.control import Attach, Config, ControlSocket, Ready
 from workers.api.data_directory import DataDirectory
 from workers.api.link import WORKER_SIDE, Link
-from workers.owned import OwnedPartitions
+from workers.partitions.owned import OwnedPartitions
 from workers.requests import Requests
+from workers.upkeep import Upkeep
 
 _THREADS = 4
-_TICK_SECONDS = 1.0
 _log = logging.getLogger(__name__)
 
 
@@ -36,6 +36,7 @@ class Worker:
         )
         topics = catalog.load(DataDirectory(config.settings.data_directory))
         self._owned = OwnedPartitions(config.settings, config.index, topics)
+        self._upkeep = Upkeep(self._owned, config.settings)
         self._front: Requests | None = None
         self._spinner = Spinner()
         self._next_turn: asyncio.Handle | None = None
@@ -48,8 +49,11 @@ class Worker:
         self._loop.add_signal_handler(signal.SIGTERM, self._stop.set)
         self._loop.add_reader(self._control.fileno(), self._on_control)
         self._control.send(Ready())
-        self._tick()
+        upkeep = asyncio.create_task(self._upkeep.run())
+        upkeep.add_done_callback(lambda task: task.cancelled() or task.result())
         await self._stop.wait()
+        upkeep.cancel()
+        await asyncio.wait([upkeep])
         self._round()
         self._detach()
         return self._owned.close()
@@ -59,7 +63,9 @@ class Worker:
         self._detach()
         if isinstance(message, Attach):
             link = Link(Descriptors(*descriptors), WORKER_SIDE)
-            self._front = Requests(link, self._owned, self._config.settings, self._turn_soon)
+            self._front = Requests(
+                link, self._owned, self._upkeep.cleaner, self._config.settings, self._turn_soon
+            )
             self._loop.add_reader(link.channel.fileno(), self._on_bell)
             if self._config.index == 0:
                 self._front.publish_catalog()
@@ -101,10 +107,6 @@ class Worker:
             self._turn_soon()
         elif self._spinner.spin() or not channel.try_sleep():
             self._turn_soon()
-
-    def _tick(self) -> None:
-        self._owned.tick()
-        self._loop.call_later(_TICK_SECONDS, self._tick)
 
 
 def _crash(_: object, context: dict[str, Any]) -> None:

@@ -10,7 +10,7 @@ import sys
 import click
 
 import tailrace
-from broker.cli import bench, consume, demo, info, produce, serve, topics
+from broker.cli import bench, consume, demo, info, log, produce, serve, topics
 from broker.cli.output import say
 
 _WRONG_CALLS = (
@@ -43,6 +43,7 @@ class _Commands(click.Group):
         produce.produce,
         consume.consume,
         info.broker,
+        log.log,
         demo.demo,
         bench.bench,
     ],

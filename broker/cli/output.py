@@ -1,5 +1,7 @@
 """Writes to the terminal. Nothing that a user or a broker supplied can act on it."""
 
+import contextlib
+import os
 import re
 import sys
 from collections.abc import Iterable, Sequence
@@ -14,7 +16,9 @@ def printable(text: str) -> str:
 
 
 def say(message: str) -> None:
-    print(printable(message), file=sys.stderr, flush=True)
+    """Nobody listening is no reason to stop, and must not pass for the end of standard output."""
+    with contextlib.suppress(OSError):
+        os.write(2, printable(message).encode(errors="backslashreplace") + b"\n")
 
 
 def print_json(value: object) -> None:

@@ -4,7 +4,7 @@ import click
 import msgspec
 
 from broker.cli import options
-from broker.cli.output import print_json, print_table, say
+from broker.cli.output import print_json, print_table, printable, say
 from tailrace._limits import format_bytes
 
 
@@ -62,6 +62,9 @@ def describe(name: str, as_json: bool, url: str) -> None:
             for p in topic.partitions
         ],
     )
+    for partition in topic.partitions:
+        for problem in partition.problems:
+            print(printable(f"Problem in partition {partition.id}: {problem}"))
     print()
     print_table(("setting", "value"), topic.settings.items())
 

@@ -70,7 +70,7 @@ class AlignedCall(Call):
     """A produce or an offsets request: the reply has a part for each of the request's."""
 
     def __init__(
-        self, account: Account, request_id: int, request: wire.Produce | wire.GetOffsets
+        self, account: Account, request_id: int, request: wire.Produce | wire.OffsetsRequest
     ) -> None:
         super().__init__(account, request_id)
         self._produces = isinstance(request, wire.Produce)

@@ -54,7 +54,9 @@ class Directory:
         first = owner_of(topic.name, 0, workers)
         owners = [(_THIS_NODE, (first + number) % workers) for number in range(topic.partitions)]
         settings = self._settings.topic_defaults.overridden(topic.settings)
-        return wire.TopicMetadata(topic.name, topic.id, owners, msgspec.structs.asdict(settings))
+        return wire.TopicMetadata(
+            topic.name, topic.id, owners, msgspec.structs.asdict(settings), settings.batch_bytes
+        )
 
     def info(self, log_bytes: list[int]) -> wire.Info:
         """`log_bytes` has an item for each worker that answered."""

@@ -91,7 +91,7 @@ class Front:
     ) -> Call:
         _check_payloads(request, payloads)
         call: Call
-        if isinstance(request, wire.Produce | wire.GetOffsets):
+        if isinstance(request, wire.Produce | wire.OffsetsRequest):
             call = AlignedCall(account, request_id, request)
             self._scatter(call, request, payloads)
         elif isinstance(request, wire.Fetch):

@@ -1,18 +1,20 @@
 """The scripts behind `Admin`, and the look-ups that consumers share with it."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
 import msgspec
 
 from tailrace import _wire as wire
 from tailrace._client import arguments
 from tailrace._client.session import Script, Session
-from tailrace._errors import InvalidSettingError, TailraceError
-from tailrace._limits import MAX_PARTITIONS
+from tailrace._errors import InvalidSettingError, StorageError, TailraceError
 from tailrace._values import BrokerInfo, PartitionDescription, SettingValue, TopicDescription
 
 DEFAULT_TIMEOUT = 15.0
+_PARTS_PER_REQUEST = 1024
+_Kind = Callable[[list[Any]], wire.OffsetsRequest]
 
 
 def _settings(settings: Mapping[str, object]) -> dict[str, SettingValue]:
@@ -36,21 +38,21 @@ class AdminCore:
         names = None if topics is None else [arguments.topic_name(topic) for topic in topics]
         return self._session.ask(wire.GetMetadata(names), wire.Metadata, self.timeout)
 
-    def offsets(self, parts: list[wire.OffsetsPart]) -> Script[list[wire.PartOffsets]]:
+    def offsets(
+        self, parts: Sequence[wire.Part], kind: _Kind = wire.GetOffsets
+    ) -> Script[list[wire.PartOffsets]]:
         """Ask each partition's owner. Raises the first error that is not cured in time."""
         deadline = self._session.clock() + self.timeout
         found: dict[int, wire.PartOffsets] = {}
         failures = 0
-        while True:
-            missing = {index: part for index, part in enumerate(parts) if index not in found}
-            error = yield from self._ask_owners(missing, found)
-            if error is None:
-                return [found[index] for index in range(len(parts))]
-            failures += 1
-            yield from self._session.back_off(error, failures, deadline)
+        while missing := {index: part for index, part in enumerate(parts) if index not in found}:
+            if error := (yield from self._ask_owners(kind, missing, found)):
+                failures += 1
+                yield from self._session.back_off(error, failures, deadline)
+        return [found[index] for index in range(len(parts))]
 
     def _ask_owners(
-        self, parts: dict[int, wire.OffsetsPart], found: dict[int, wire.PartOffsets]
+        self, kind: _Kind, parts: dict[int, wire.Part], found: dict[int, wire.PartOffsets]
     ) -> Script[TailraceError | None]:
         metadata = yield from self.metadata({part.topic for part in parts.values()})
         lanes = {topic.name: self._session.lanes(metadata, topic) for topic in metadata.topics}
@@ -60,9 +62,9 @@ class AdminCore:
             by_node[lanes[part.topic][part.partition if known else 0].url].append(index)
         error = None
         for url, indexes in by_node.items():
-            for start in range(0, len(indexes), MAX_PARTITIONS):
-                asked = indexes[start : start + MAX_PARTITIONS]
-                request = wire.GetOffsets([parts[index] for index in asked])
+            for start in range(0, len(indexes), _PARTS_PER_REQUEST):
+                asked = indexes[start : start + _PARTS_PER_REQUEST]
+                request = kind([parts[index] for index in asked])
                 reply = yield from self._session.ask(request, wire.Offsets, self.timeout, url)
                 for index, answer in zip(asked, reply.parts, strict=True):
                     if answer.error:
@@ -98,7 +100,9 @@ class AdminCore:
         (topic,) = (yield from self.metadata([name])).topics
         parts = [wire.OffsetsPart(name, number, topic.id) for number in range(len(topic.owners))]
         partitions = [
-            PartitionDescription(number, found.start_offset, found.end_offset, found.size_bytes)
+            PartitionDescription(
+                number, found.start_offset, found.end_offset, found.size_bytes, found.problems
+            )
             for number, found in enumerate((yield from self.offsets(parts)))
         ]
         return TopicDescription(name, topic.id, partitions, topic.settings)
@@ -111,6 +115,35 @@ class AdminCore:
         )
         (found,) = yield from self.offsets([part])
         return found.offset
+
+    def delete_records(self, topic: str, partition: int, before_offset: int) -> Script[None]:
+        part = wire.CutPart(
+            topic,
+            arguments.whole_number("partition", partition),
+            before_offset=arguments.whole_number("before_offset", before_offset),
+        )
+        # With the id, so that a retry cannot reach a newer topic of the same name.
+        part.topic_id = (yield from self.metadata([topic])).topics[0].id
+        yield from self.offsets([part], wire.DeleteRecords)
+
+    def compact(self, name: str) -> Script[None]:
+        topic = yield from self.describe_topic(name)
+        left = [
+            wire.CutPart(name, p.id, topic.id, before_offset=p.end_offset) for p in topic.partitions
+        ]
+        failure = None
+        while left:
+            asked, left = left, []
+            for part in asked:
+                try:
+                    (found,) = yield from self.offsets([part], wire.Compact)
+                except StorageError as error:  # The other partitions are still to be compacted.
+                    failure = error
+                    continue
+                if found.offset is None:
+                    left.append(part)
+        if failure:
+            raise failure
 
     def info(self) -> Script[BrokerInfo]:
         return (yield from self._session.ask(wire.GetInfo(), wire.Info, self.timeout)).broker

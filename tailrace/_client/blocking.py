@@ -25,9 +25,9 @@ class Receipt(producer.BaseReceipt, gc=False, eq=False):
 
     def result(self, timeout: float | None = None) -> Ack:
         """Send at once, wait for the broker, and return where the record is. Raise if it failed."""
-        if not self._stage.done or self._all:
+        if not self.done():
             owner: Producer = self._stage.producer
-            if not owner._session.closed or not self.done():
+            with self._outliving_close():
                 owner._driver.run(owner._core.wait(self, timeout))
         return producer.result_of(self)
 
@@ -53,6 +53,7 @@ class Producer:
         self._core: producer.ProducerCore[Receipt] = producer.ProducerCore(
             self._session, options, self, Receipt, self._driver.nudge
         )
+        self._driver.on_interrupt = self._core.interrupted
         self._driver.start_ticking(sorted((linger, *_TICK_SECONDS))[1])
         atexit.register(self._close_briefly)
 
@@ -163,8 +164,15 @@ class Consumer(consumer.Positions):
         return chain.from_iterable(self._chunks(None))
 
     def _chunks(self, ends: Ends | None) -> Iterator[Iterator[Record]]:
-        while self._driver.run(self._core.wait(ends=ends)):
-            yield self._core.take()
+        while True:
+            try:
+                if not self._driver.run(self._core.wait(ends=ends)):
+                    return
+                chunk = self._core.take()
+            except BaseException as error:  # noqa: BLE001
+                # Raised here, it would end the iteration, which would then look complete.
+                chunk = _raising(error)
+            yield chunk
 
     def seek(self, topic: str, partition: int, start: Start) -> None:
         """Go to "earliest", "latest", an offset, or the first record at or after a datetime."""
@@ -209,6 +217,14 @@ class Admin:
     def delete_topic(self, topic: str) -> None:
         self._driver.run(self._core.delete_topic(topic))
 
+    def delete_records(self, topic: str, partition: int, before_offset: int) -> None:
+        """Remove the records below that offset. Readers that are behind it get a gap."""
+        self._driver.run(self._core.delete_records(topic, partition, before_offset))
+
+    def compact(self, topic: str) -> None:
+        """Compact all that the topic holds now, and return when that is done."""
+        self._driver.run(self._core.compact(topic))
+
     def list_topics(self) -> list[str]:
         return self._driver.run(self._core.list_topics())
 
@@ -230,3 +246,8 @@ class Admin:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _raising(error: BaseException) -> Iterator[Record]:
+    yield from ()
+    raise error

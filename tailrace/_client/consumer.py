@@ -23,6 +23,7 @@ from tailrace._errors import (
     OffsetOutOfRangeError,
     TailraceError,
     UnknownPartitionError,
+    UnknownTopicError,
 )
 from tailrace._limits import KIB, MAX_FETCH_BYTES, MIB
 from tailrace._values import Gap, Record
@@ -64,6 +65,12 @@ class ConsumerOptions:
     ) -> None:
         self.wanted: dict[str, list[int] | None] = dict.fromkeys(map(arguments.topic_name, topics))
         """The partitions of each topic, or None for all that it has and will have."""
+        if not isinstance(assign, Mapping | None) or not all(
+            isinstance(partitions, Iterable) for partitions in (assign or {}).values()
+        ):
+            raise InvalidArgumentError(f"assign must be like {{'orders': [0, 1]}}, not {assign!r}")
+        if not (on_gap is None or callable(on_gap)):
+            raise InvalidArgumentError(f"on_gap must be a function, not {on_gap!r}")
         for topic, partitions in (assign or {}).items():
             numbers = {arguments.whole_number("a partition", number) for number in partitions}
             self.wanted[arguments.topic_name(topic)] = sorted(numbers)
@@ -103,9 +110,13 @@ class ConsumerCore:
 
     def _assign(self, start: Start) -> Script[None]:
         """Learn where the partitions are, and place a cursor at `start` in those that are new."""
-        metadata = yield from self._admin.metadata(self._options.wanted)
+        try:
+            metadata = yield from self._admin.metadata(self._options.wanted)
+        except UnknownTopicError:
+            metadata = yield from self._admin.metadata(None)
+        self._drop_deleted({topic.name: topic.id for topic in metadata.topics})
         lanes, added = {}, []
-        for topic in metadata.topics:
+        for topic in (each for each in metadata.topics if each.name in self._options.wanted):
             ways = self._session.lanes(metadata, topic)
             wanted = self._options.wanted[topic.name]
             for number in range(len(ways)) if wanted is None else wanted:
@@ -120,6 +131,21 @@ class ConsumerCore:
             self._cursors[cursor.topic, cursor.partition] = cursor
         self._fetcher.assign(lanes, metadata.catalog_version)
 
+    def _drop_deleted(self, ids: dict[str, int]) -> None:
+        """Raise for a topic that is gone: once, if there are others to go on with."""
+        known = {cursor.topic: cursor.topic_id for cursor in self._cursors.values()}
+        for name in self._options.wanted:
+            if name in ids and known.get(name, ids[name]) == ids[name]:
+                continue
+            if name not in known:
+                raise UnknownTopicError(f"there is no topic {name!r}")
+            self._fetcher.outdated = True
+            if len(self._options.wanted) > 1:
+                del self._options.wanted[name]
+                for key in [key for key in self._cursors if key[0] == name]:
+                    self._move(self._cursors.pop(key), 0, 0)
+            raise UnknownTopicError(f"topic {name!r} was deleted")
+
     def _resolve(self, cursors: Iterable[Cursor], start: Start) -> Script[dict[Cursor, int]]:
         # Rounded up, since a record of the millisecond that `start` lies in may be older than it.
         ms = (
@@ -128,7 +154,7 @@ class ConsumerCore:
             else None
         )
         parts = {c: wire.OffsetsPart(c.topic, c.partition, c.topic_id, ms) for c in cursors}
-        answers = (yield from self._admin.offsets(list(parts.values()))) if parts else []
+        answers = yield from self._admin.offsets(list(parts.values()))
         offsets = {}
         for cursor, found in zip(parts, answers, strict=True):
             if start == "earliest":
@@ -264,15 +290,24 @@ class ConsumerCore:
 
     def take_list(self, max_records: int | None) -> list[Record]:
         """Like `take`, but go on through what is ready, and stop before a gap or an error."""
-        records = list(islice(self.take(), max_records))
-        for _ in range(_MAX_POLL_CHUNKS - 1):
-            cursor = self._next_cursor() if records and len(records) != max_records else None
-            if not cursor or not (self._busy() or isinstance(cursor.pieces[0].content, memoryview)):
-                break
-            try:
+        records: list[Record] = []
+        began: dict[Cursor, tuple[int, int]] = {}
+        try:
+            for _ in range(_MAX_POLL_CHUNKS):
+                cursor = self._next_cursor()
+                if cursor is None or len(records) == max_records:
+                    break
+                if not (self._busy() or isinstance(cursor.pieces[0].content, memoryview)):
+                    if not records:
+                        began.clear()
+                        self.take()
+                    break
+                began.setdefault(cursor, (self._position(cursor), cursor.epoch))
                 records += islice(self.take(), max_records and max_records - len(records))
-            except TailraceError:
-                break  # The cursor is back before the cause, so the next poll meets it again.
+        except BaseException:  # Ctrl-C too: the caller gets none of these records.
+            for cursor, place in began.items():
+                self._move(cursor, *place)
+            raise
         return records
 
     def _decode_next(self, cursor: Cursor) -> None:

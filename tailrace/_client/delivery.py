@@ -14,6 +14,8 @@ from collections import defaultdict, deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+import msgspec
+
 from tailrace import _wire as wire
 from tailrace._client.session import NEVER, Lane, Session, backoff_seconds
 from tailrace._errors import (
@@ -24,14 +26,20 @@ from tailrace._errors import (
     TailraceError,
     UnknownTopicError,
 )
-from tailrace._limits import CREDIT_BYTES, MAX_BATCH_BYTES, MIB, REQUEST_COST_BYTES, format_bytes
+from tailrace._limits import (
+    CREDIT_BYTES,
+    MAX_BATCH_BYTES,
+    MIB,
+    REQUEST_COST_BYTES,
+    USUAL_BATCH_BYTES,
+    format_bytes,
+)
 from tailrace._records.layout import SEQUENCE_MODULUS
 from tailrace._values import Ack
 
 if TYPE_CHECKING:
     from tailrace._records.builder import BatchBuilder, Built
 
-_MAX_BATCH_BYTES = MIB
 _MAX_REQUEST_BYTES = MIB
 _MAX_REQUEST_PARTS = 1024
 _NOTHING = memoryview(b"")
@@ -61,6 +69,11 @@ class Stage:
         self.done = False
         self.error: TailraceError | None = None
         """The first failure among its records."""
+
+    def pack(self) -> None:
+        if self.rows:
+            self.packed, self.count = msgspec.msgpack.encode(self.rows), len(self.rows)
+            self.rows = []
 
     def outcome(self, row: int) -> Ack | TailraceError | None:
         """What became of one record, or None if that is still open."""
@@ -143,6 +156,10 @@ class Delivery:
         self._charged: defaultdict[Lane, int] = defaultdict(int)
         self._catalog_version = 0
 
+    def afresh(self) -> "Delivery":
+        """One with no queues, to which the unsettled stages can be added again."""
+        return Delivery(self._session, self._builder, self._on_done)
+
     def add(self, stage: Stage) -> None:
         topic = self._topics.get(stage.topic)
         if topic is None:
@@ -156,7 +173,7 @@ class Delivery:
         for topic in list(self._unrouted):
             if self._knows(topic, now):
                 while topic.unrouted:
-                    self._route(topic, topic.unrouted[0])
+                    self._route(topic, topic.unrouted.popleft())
             if not topic.unrouted:
                 del self._unrouted[topic]
             elif topic.retry_at > now:
@@ -195,9 +212,7 @@ class Delivery:
                 cause = f"topic {topic.name!r} was deleted, and made anew with other partitions"
                 self._fail_routed(topic, UnknownTopicError(cause))
             topic.id, topic.lanes = found.id, self._session.lanes(reply, found)
-            topic.max_batch_bytes = min(
-                _MAX_BATCH_BYTES, int(found.settings["max_message_bytes"] or 0)
-            )
+            topic.max_batch_bytes = min(USUAL_BATCH_BYTES, found.batch_bytes)
             topic.catalog_version = self._catalog_version = reply.catalog_version
             topic.failures, topic.last_error = 0, None
             return
@@ -211,19 +226,20 @@ class Delivery:
             self._finish(topic.unrouted.popleft(), error)
 
     def _route(self, topic: _Topic, stage: Stage) -> None:
-        topic.keyless = (topic.keyless + 1) % len(topic.lanes)
-        all_built = self._builder.build(
-            stage.packed,
-            int((time.time() - self._session.clock() + stage.opened_at) * 1000),
-            len(topic.lanes),
-            topic.keyless,
-            topic.max_batch_bytes,
-        )
-        topic.unrouted.popleft()  # Only now, so that Ctrl-C during the build loses nothing.
+        if stage.packed and not stage.batches:
+            topic.keyless = (topic.keyless + 1) % len(topic.lanes)
+            opened_ms = int((time.time() - self._session.clock() + stage.opened_at) * 1000)
+            all_built = self._builder.build(
+                stage.packed, opened_ms, len(topic.lanes), topic.keyless, topic.max_batch_bytes
+            )
+            stage.batches = [_Batch(stage, built) for built in all_built]
         stage.packed = b""
-        stage.batches = [_Batch(stage, built) for built in all_built]
-        stage.unsettled = len(stage.batches)
-        for batch in stage.batches:
+        unsettled = [batch for batch in stage.batches if batch.stage]
+        stage.unsettled = len(unsettled)
+        if not unsettled:
+            self._finish(stage, None)
+        for batch in unsettled:
+            batch.maybe_written, batch.sent = batch.maybe_written or batch.sent, False
             if len(batch.data) > MAX_BATCH_BYTES:  # ZeroMQ would hang up on it without a word.
                 cause = f"record of {format_bytes(len(batch.data))} exceeds max_message_bytes"
                 self._settle(batch, None, RecordTooLargeError(f"{cause} of topic {topic.name!r}"))
@@ -355,6 +371,8 @@ class Delivery:
             self._finish(stage, None)
 
     def _finish(self, stage: Stage, error: TailraceError | None) -> None:
+        for batch in stage.batches if error else ():
+            batch.error = batch.error or error
         stage.done, stage.packed, stage.error = True, b"", stage.error or error
         self._on_done(stage)
 

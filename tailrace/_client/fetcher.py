@@ -21,6 +21,7 @@ from tailrace._limits import MAX_PARTITIONS
 from tailrace._values import Gap
 
 _MAX_WAIT_SECONDS = 2.0
+_RECHECK_SECONDS = 0.05
 _ROUNDING_SECONDS = 0.002
 
 
@@ -101,7 +102,7 @@ class Fetcher:
             return
         for feed in self._feeds:
             feed.fetch = None
-        self._feeds = []
+        self._feeds, self._feed_of = [], {}
         filling: dict[Lane, _Feed] = {}
         for cursor, lane in lanes.items():
             if lane not in filling or len(filling[lane].cursors) == MAX_PARTITIONS:
@@ -113,7 +114,8 @@ class Fetcher:
     def start_over(self, cursor: Cursor) -> None:
         """Note that the cursor was moved, paused or resumed."""
         feed = self._feed_of[cursor]
-        feed.fetch, feed.quiet_at = None, -NEVER
+        feed.fetch, feed.quiet_at, feed.answered_at = None, -NEVER, self._session.clock()
+        self._session.news += 1
 
     def _wants_more(self, cursor: Cursor) -> bool:
         if cursor.paused or (cursor.pieces and isinstance(cursor.pieces[-1].content, Exception)):
@@ -125,7 +127,9 @@ class Fetcher:
             self._prefetch(feed)
 
     def _prefetch(self, feed: _Feed) -> None:
-        if feed.behind and not feed.fetch and feed.buffered_bytes() <= self._fetch_bytes:
+        # One that has caught up is asked too, or another's backlog would hide its new records.
+        due = feed.behind or self._session.clock() - feed.answered_at > _RECHECK_SECONDS
+        if due and not feed.fetch and feed.buffered_bytes() <= self._fetch_bytes:
             self._ask(feed, 0.0)
 
     def wait(self, started_at: float, deadline: float, patience: float) -> float | None:

@@ -1,6 +1,6 @@
 """Runs a client's core on an asyncio event loop.
 
-A script is resumed only in its caller's task, so a call that is cancelled has taken nothing.
+A script is resumed only in its caller's task, so a cancelled call takes no further step.
 """
 
 import asyncio
@@ -39,6 +39,8 @@ class LoopDriver:
             except StopIteration as stop:
                 if self._session.outbox:
                     self._pump()
+                elif self._session.news != self._news:
+                    self.nudge()
                 result: Result = stop.value
                 return result
             self._waiters.append(waiter := self._loop.create_future())

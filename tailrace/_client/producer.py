@@ -4,7 +4,8 @@
 is done for a stage at once, when it is full, has lingered, or is waited for.
 """
 
-from collections.abc import Callable, Iterable
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
 from time import time
 from typing import Any, Generic, TypeVar
 
@@ -16,6 +17,7 @@ from tailrace._client.delivery import Delivery, Stage
 from tailrace._client.session import NEVER, Script, Session
 from tailrace._errors import (
     BufferFullError,
+    ClosedError,
     InvalidArgumentError,
     TailraceError,
     WaitTimeoutError,
@@ -33,6 +35,7 @@ INTERRUPTED_FLUSH_SECONDS = 3.0
 """How long a producer that is closed by Ctrl-C or a cancellation waits for its records."""
 ENDED_EARLY = "a producer ended before all of its records were stored: %s"
 _STAGE_BYTES = 256 * KIB
+_SAMPLES = 16
 
 
 class BaseReceipt(Struct, gc=False, eq=False):
@@ -52,6 +55,15 @@ class BaseReceipt(Struct, gc=False, eq=False):
         first = self._stage.outcome(0) or Ack(self._stage.topic, -1, -1)
         assert isinstance(first, Ack)
         return msgspec.structs.replace(first, count=sum(stage.count for stage in self._all))
+
+    @contextlib.contextmanager
+    def _outliving_close(self) -> Iterator[None]:
+        """Closing settles every receipt, and its outcome is worth more than a ClosedError."""
+        try:
+            yield
+        except ClosedError:
+            if not self.done():
+                raise
 
     def done(self) -> bool:
         """Whether `result` would return or raise at once."""
@@ -111,7 +123,7 @@ class ProducerCore(Generic[ReceiptType]):
         self._used_bytes = 0
         self._failure: TailraceError | None = None
         """The first since the last flush."""
-        self._checked_topic = ""
+        self._interrupted = False
         session.after_fork.append(self._open.clear)
 
     def try_send(
@@ -130,7 +142,8 @@ class ProducerCore(Generic[ReceiptType]):
             row, size = rows.make_row(value, key, timestamp_ms, headers, partition)
         try:
             stage = self._open[topic]
-        except KeyError:
+        except (KeyError, TypeError):
+            arguments.topic_name(topic)
             reserved = max(size + ROW_OVERHEAD_BYTES, self._stage_bytes)
             if not self._options.linger or not self._fits(reserved):
                 return None
@@ -150,13 +163,15 @@ class ProducerCore(Generic[ReceiptType]):
         row, size = rows.make_row(value, key, timestamp_ms, headers, partition)
         size += ROW_OVERHEAD_BYTES
         reserved = max(size, self._stage_bytes)
+        self._seal(topic)
+        yield 0.0  # Send what was sealed. On an event loop, let the other tasks run too.
         yield from self._make_room(topic, reserved)
         stage = self._open[topic] = self._new_stage(topic, reserved)
         stage.room -= size
         stage.rows.append(row)
         if not self._options.linger:
             self._seal(topic)
-        yield 0.0  # Send what was sealed. On an event loop, let the other tasks run too.
+            self._session.news += 1  # So that the driver sends it now.
         return self._receipt(stage, 0)
 
     def send_many(
@@ -179,7 +194,8 @@ class ProducerCore(Generic[ReceiptType]):
             empty = Stage(self._producer, topic, 0, 0.0, 0.0)
             empty.done = True
             return self._receipt(empty, 0, [])
-        row_bytes = ROW_OVERHEAD_BYTES + len(columns[0][0] or b"")
+        sample = columns[0][:: total // _SAMPLES + 1]
+        row_bytes = ROW_OVERHEAD_BYTES + sum(len(value or b"") for value in sample) // len(sample)
         while start < total:
             count = min(total - start, max(1, self._stage_bytes // row_bytes))
             packed = rows.pack_columns(columns, start, start + count)
@@ -221,8 +237,6 @@ class ProducerCore(Generic[ReceiptType]):
 
     def _new_stage(self, topic: str, size: int) -> Stage:
         self._session.check_open()
-        if topic != self._checked_topic or not topic:
-            self._checked_topic = arguments.topic_name(topic)
         now, timeout = self._session.clock(), self._options.delivery_timeout
         stage = Stage(self._producer, topic, size, now, timeout)
         self._unsettled[stage] = None
@@ -232,8 +246,7 @@ class ProducerCore(Generic[ReceiptType]):
 
     def _seal(self, topic: str) -> None:
         if stage := self._open.pop(topic, None):
-            stage.packed, stage.count = msgspec.msgpack.encode(stage.rows), len(stage.rows)
-            stage.rows = []
+            stage.pack()
             stage.bytes -= stage.room
             self._used_bytes -= stage.room
             self._delivery.add(stage)
@@ -244,9 +257,25 @@ class ProducerCore(Generic[ReceiptType]):
         self._failure = self._failure or stage.error
         self._session.news += 1
 
+    def interrupted(self) -> None:
+        """Distrust the queues. Once all that is in flight is answered, they are made anew."""
+        self._interrupted = True
+        self._nudge()
+
+    def _start_afresh(self) -> None:
+        self._delivery = self._delivery.afresh()
+        self._used_bytes = sum(stage.bytes for stage in self._unsettled)
+        for stage in list(self._unsettled):
+            if self._open.get(stage.topic) is not stage:
+                stage.pack()
+                self._delivery.add(stage)
+        self._interrupted = False
+
     def advance(self) -> float:
         """Seal, send and give up on what is due. Return when to be called again."""
         now, wake_at = self._session.clock(), NEVER
+        if self._interrupted and self._session.idle:
+            self._start_afresh()
         while self._hurried:
             self._seal(self._hurried.pop())
         while self._open:
@@ -262,7 +291,11 @@ class ProducerCore(Generic[ReceiptType]):
                 self._delivery.abandon(late, f"in {self._options.delivery_timeout:g} s")
             wake_at = min(wake_at, deadline)
         news = self._session.news
-        wake_at = min(wake_at, self._delivery.advance(now), self._session.advance())
+        wake_at = min(
+            wake_at,
+            NEVER if self._interrupted else self._delivery.advance(now),
+            self._session.advance(),
+        )
         return wake_at if self._session.news == news else now  # A reset leaves work to do.
 
     def _deadline(self, timeout: float | None) -> float:

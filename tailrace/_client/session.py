@@ -77,6 +77,10 @@ class Session:
         self._garbled: ProtocolError | None = None
         _sessions.add(self)
 
+    @property
+    def idle(self) -> bool:
+        return not any(connection.calls for connection in self._connections.values())
+
     def check_open(self) -> None:
         if self.closed:
             raise ClosedError(self.closed)

@@ -14,8 +14,9 @@ from tailrace._errors import InvalidArgumentError
 # pyzmq's flags are enums, whose operators cost more than the calls that they go into.
 _EVENTS, _POLLIN = int(zmq.EVENTS), int(zmq.POLLIN)
 NOBLOCK, MORE = int(zmq.NOBLOCK), int(zmq.NOBLOCK | zmq.SNDMORE)
+_MAX_PORT = 65_535
 _MAX_SOCKETS = 16_384
-_URL = re.compile(r"tcp://(\[[0-9a-fA-F:.]+\]|[\w.-]+):\d{1,5}|ipc://.{1,107}", re.ASCII)
+_URL = re.compile(r"tcp://(\[[0-9a-fA-F:.]+\]|[\w.-]+):(?P<port>\d{1,5})|ipc://.{1,107}", re.ASCII)
 
 Socket = zmq.Socket[bytes]
 
@@ -28,7 +29,8 @@ def _context(pid: int) -> "zmq.Context[Socket]":
 
 
 def check_url(url: str) -> str:
-    if not isinstance(url, str) or not _URL.fullmatch(url):
+    parsed = isinstance(url, str) and url.isprintable() and _URL.fullmatch(url)
+    if not parsed or int(parsed["port"] or 0) > _MAX_PORT:
         raise InvalidArgumentError(
             f"{url!r} is not a broker's URL: use tcp://HOST:PORT or ipc://PATH"
         )

@@ -13,6 +13,7 @@ from collections.abc import Callable
 
 from tailrace._client.session import NEVER, Result, Script, Session
 from tailrace._client.sockets import Sockets
+from tailrace._errors import TailraceError
 
 _MAX_SLEEP_SECONDS = 60.0
 _DOZE_AFTER_SECONDS = 1.0
@@ -33,26 +34,36 @@ class ThreadDriver:
         self._alarm = threading.Condition(self.lock)
         self._dozing = False
         self._nudged = False
+        self.on_interrupt: Callable[[], None] | None = None
+        """Called when something like Ctrl-C may have left a step of the core half done."""
         session.after_fork.append(self._replace_lock)
 
     def run(self, script: Script[Result]) -> Result:
-        session = self._session
         with self.lock:
-            while True:
-                session.check_open()
-                try:
-                    deadline = next(script)
-                except StopIteration as stop:
-                    if session.outbox:
-                        self._pump()
-                    result: Result = stop.value
-                    return result
-                news = session.news
-                while not session.closed:
-                    wake_at = self._pump()
-                    if session.news != news or session.clock() >= deadline:
-                        break
-                    self._sleep(min(deadline, wake_at) - session.clock())
+            try:
+                return self._run(script)
+            except BaseException as error:
+                if self.on_interrupt and not isinstance(error, TailraceError):
+                    self.on_interrupt()
+                raise
+
+    def _run(self, script: Script[Result]) -> Result:
+        session = self._session
+        while True:
+            session.check_open()
+            news = session.news
+            try:
+                deadline = next(script)
+            except StopIteration as stop:
+                if session.outbox or session.news != news:
+                    self._pump()
+                result: Result = stop.value
+                return result
+            while not session.closed:
+                wake_at = self._pump()
+                if session.news != news or session.clock() >= deadline:
+                    break
+                self._sleep(min(deadline, wake_at) - session.clock())
 
     def _pump(self) -> float:
         news = self._session.news

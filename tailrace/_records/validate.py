@@ -7,7 +7,7 @@ from tailrace._records.layout import NULL
 from tailrace._records.memory import i32, i64, u8
 from tailrace._records.varint import read_field, read_varint
 
-BAD_LENGTH, BAD_OFFSET, BAD_TIMESTAMP, BAD_HEADER_NAME, BAD_COUNT = range(1, 6)
+BAD_LENGTH, BAD_OFFSET, BAD_TIMESTAMP, BAD_HEADER_NAME, BAD_COUNT, NO_KEY = range(1, 7)
 
 
 @helper
@@ -48,7 +48,7 @@ def _is_utf8(data: Bytes, at: int, end: int) -> bool:
 
 
 @kernel
-def check_records(batch: Bytes) -> tuple[int, int, int, int]:
+def check_records(batch: Bytes, needs_keys: int) -> tuple[int, int, int, int]:
     """Check every length, offset, timestamp and header name of a batch with a whole header.
 
     Return a problem or 0, the record it is in, the latest timestamp, and the size of the largest
@@ -75,6 +75,8 @@ def check_records(batch: Bytes) -> tuple[int, int, int, int]:
             return BAD_LENGTH, count, 0, 0
         if offset_delta != count:
             return BAD_OFFSET, count, 0, 0
+        if needs_keys and key_length == NULL:
+            return NO_KEY, count, 0, 0
         timestamp = base_timestamp + timestamp_delta
         if not NULL <= timestamp <= MAX_TIMESTAMP_MS:
             return BAD_TIMESTAMP, count, 0, 0
@@ -86,12 +88,14 @@ def check_records(batch: Bytes) -> tuple[int, int, int, int]:
 
 
 @kernel
-def first_offset_since(batch: Bytes, timestamp_ms: int) -> int:
-    """Return the offset of the batch's first record at or after that time, or NULL."""
+def first_offset_since(batch: Bytes, timestamp_ms: int, start_offset: int) -> int:
+    """Return the offset of the batch's first record from that time and offset on, or NULL."""
     at, end = layout.HEADER_BYTES, len(batch)
     base_timestamp = i64(batch, layout.BASE_TIMESTAMP_AT)
     while at < end:
         timestamp_delta, offset_delta, key_at, at = open_record(batch, at, end)
-        if key_at <= at and base_timestamp + timestamp_delta >= timestamp_ms:
-            return i64(batch, layout.BASE_OFFSET_AT) + offset_delta
+        offset = i64(batch, layout.BASE_OFFSET_AT) + offset_delta
+        late_enough = base_timestamp + timestamp_delta >= timestamp_ms
+        if key_at <= at and late_enough and offset >= start_offset:
+            return offset
     return NULL

@@ -16,7 +16,10 @@ class DataDirectory:
         self.format = self.root / "format"
         self.catalog = self.root / "catalog"
         self.topics = self.root / "topics"
+        self.journals = self.root / "journals"
+        self.in_use = self.root / "in-use"
         self.trash = self.root / "trash"
+        self.reserve = self.root / "reserve"
 
     def partition(self, topic: str, number: int) -> Path:
         return self.topics / topic / str(number)

@@ -4,9 +4,9 @@ from typing import Annotated
 
 from msgspec import Struct
 
-from tailrace._limits import MIB
+from tailrace._limits import GIB, KIB, MIB
 from tailrace._wire import DEFAULT_URL
-from workers.api.setting_kinds import Choice, Count, Milliseconds, Size, switch, text
+from workers.api.setting_kinds import HOUR_MS, Choice, Count, Milliseconds, Size, switch, text
 from workers.api.topics import TopicSettings
 
 ZERO_COPY = "zero-copy-wal"
@@ -23,4 +23,8 @@ class BrokerSettings(Struct, frozen=True, kw_only=True):
     auto_create_topics: Annotated[bool, switch] = True
     min_free_bytes: Annotated[int, Size(0)] = 16 * MIB
     log_retention_check_interval_ms: Annotated[int, Milliseconds(1)] = 30_000
+    ephemeral_memory_bytes: Annotated[int, Size(0)] = 2 * GIB
+    log_cleaner_memory_bytes: Annotated[int, Size(KIB, 2 * GIB)] = 64 * MIB
+    scrub_bytes_per_second: Annotated[int, Size(0)] = 4 * MIB
+    scrub_interval_ms: Annotated[int, Milliseconds(1)] = 24 * HOUR_MS
     topic_defaults: TopicSettings = TopicSettings()

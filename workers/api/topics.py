@@ -7,7 +7,7 @@ from typing import Annotated
 import msgspec
 from msgspec import Struct
 
-from tailrace._limits import GIB, MAX_RECORD_BYTES, MIB
+from tailrace._limits import GIB, KIB, MAX_RECORD_BYTES, MIB
 from tailrace._values import SettingValue
 from tailrace._wire import Body
 from workers.api.setting_kinds import (
@@ -21,6 +21,8 @@ from workers.api.setting_kinds import (
 )
 
 CLEANUP_POLICIES = ("delete", "compact", "compact,delete", "ephemeral")
+_SMALLEST_ROLL_BYTES = MIB
+_SHORTEST_ROLL_MS = 1000
 
 
 class TopicSettings(Struct, frozen=True):
@@ -37,13 +39,46 @@ class TopicSettings(Struct, frozen=True):
     flush_messages: Annotated[int, Count(1)] = 1
     flush_ms: Annotated[int, Milliseconds(0)] = 1000
     max_message_bytes: Annotated[int, Size(1, MAX_RECORD_BYTES)] = 8 * MIB
-    ephemeral_buffer_bytes: Annotated[int, Size(1)] = 64 * MIB
+    ephemeral_buffer_bytes: Annotated[int, Size(KIB)] = 64 * MIB
 
     @property
     def acks_after_sync(self) -> bool:
         return self.flush_messages == 1
 
+    @property
+    def ephemeral(self) -> bool:
+        return self.cleanup_policy == "ephemeral"
+
+    @property
+    def compacts(self) -> bool:
+        return "compact" in self.cleanup_policy
+
+    @property
+    def expires(self) -> bool:
+        return "delete" in self.cleanup_policy
+
+    @property
+    def roll_bytes(self) -> int:
+        """Retention removes whole segments, so they must not be much larger than it."""
+        if self.expires and self.retention_bytes != UNLIMITED:
+            return min(self.segment_bytes, max(self.retention_bytes, _SMALLEST_ROLL_BYTES))
+        return self.segment_bytes
+
+    @property
+    def roll_ms(self) -> int:
+        if self.expires and self.retention_ms != UNLIMITED:
+            return min(self.segment_ms, max(self.retention_ms, _SHORTEST_ROLL_MS))
+        return self.segment_ms
+
+    @property
+    def batch_bytes(self) -> int:
+        """The largest batch of several records that suits the topic."""
+        ring_share = self.ephemeral_buffer_bytes // 4 if self.ephemeral else MAX_RECORD_BYTES
+        return min(self.max_message_bytes, ring_share)
+
     def describe_acks(self) -> str:
+        if self.ephemeral:
+            return "records are kept only in memory, until newer ones or a restart evict them"
         if self.acks_after_sync:
             return "records are acknowledged after they are synced to disk"
         return (
@@ -91,3 +126,5 @@ class Catalog(Body, tag="catalog"):
     version: int = 0
     """Rises with each change. A new topic takes it as its id."""
     topics: dict[str, Topic] = {}  # noqa: RUF012 (msgspec copies it)
+    first_version: int = 0
+    """The time when it was made, so that no two data directories share their topics' ids."""

@@ -7,14 +7,32 @@ import resource
 from collections import OrderedDict
 
 from tailrace._errors import DiskFullError, StorageError
+from tailrace._limits import KIB
 from tailrace._wire import Payload
 from workers.api.extents import Extent, Mappings
 from workers.durable import PRIVATE_FILE
 
+NO_SPACE = (errno.ENOSPC, errno.EDQUOT)
+_SAMPLED_BYTES = 128 * KIB
+_PROBE = [bytearray(1)]
+_SINK = bytearray(256 * KIB)
+"""Threads read into it at the same time. Nothing looks at it."""
+
 
 def storage_error(cause: OSError, doing: str) -> DiskFullError | StorageError:
-    full = cause.errno in (errno.ENOSPC, errno.EDQUOT)
+    full = cause.errno in NO_SPACE
     return (DiskFullError if full else StorageError)(f"the broker cannot {doing}: {cause}")
+
+
+class ColdError(Exception):
+    """A range is not in the page cache. The arguments are those for `load_range`."""
+
+
+def load_range(path: str, position: int, length: int) -> None:
+    """Bring a range into the page cache, and some of what follows. This blocks."""
+    with contextlib.suppress(OSError), open(path, "rb", buffering=0) as file:
+        for at in range(position, position + length, len(_SINK)):
+            os.preadv(file.fileno(), [_SINK], at)
 
 
 class OpenFiles:
@@ -25,6 +43,8 @@ class OpenFiles:
         self.mappings = Mappings(min(limit // 8, 256))
         self._capacity = min(limit * 5 // 8, 8192)
         self._open: OrderedDict[File, int] = OrderedDict()
+        self.refuse_cold = False
+        """While set, a read that would wait for the disk raises ColdError."""
 
     def descriptor(self, file: "File", flags: int = 0) -> int:
         descriptor = self._open.get(file)
@@ -71,6 +91,7 @@ class File:
     def read(self, position: int, length: int) -> memoryview:
         """Copy out that range, or as much as the file has of it."""
         try:
+            self._check_cached(position, length)
             return memoryview(os.pread(self._files.descriptor(self), length, position))
         except FileNotFoundError:
             return memoryview(b"")
@@ -78,10 +99,29 @@ class File:
     def view(self, position: int, length: int) -> memoryview:
         """Like `read`, but mapped."""
         try:
+            self._check_cached(position, length)
             self._inode = self._inode or os.stat(self.path).st_ino
             return self._files.mappings.view(self.path, self._inode, position, length)
         except FileNotFoundError:
             return memoryview(b"")
+
+    def _check_cached(self, position: int, length: int) -> None:
+        """Samples stand for the range, since the kernel loads and evicts files in long runs."""
+        if not self._files.refuse_cold or length <= 0:
+            return
+        last = position + length - 1
+        try:
+            for at in (
+                (position, last)
+                if length < _SAMPLED_BYTES
+                else (position, last - length // 2, last)
+            ):
+                os.preadv(self._files.descriptor(self), _PROBE, at, os.RWF_NOWAIT)
+        except BlockingIOError:
+            raise ColdError(self.path, position, length) from None
+        except OSError as cause:
+            if cause.errno != errno.EOPNOTSUPP:  # As on tmpfs, where nothing is cold.
+                raise
 
     def extent(self, position: int, length: int) -> Extent:
         """Name a range that `view` has returned."""
@@ -89,6 +129,10 @@ class File:
 
     def sync(self) -> None:
         os.fdatasync(self._files.descriptor(self))
+
+    def drop_cache(self) -> None:
+        with contextlib.suppress(OSError):
+            os.posix_fadvise(self._files.descriptor(self), 0, 0, os.POSIX_FADV_DONTNEED)
 
     def truncate(self, size: int) -> None:
         os.ftruncate(self._files.descriptor(self), size)

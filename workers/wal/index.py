@@ -12,14 +12,13 @@ from typing import NamedTuple
 from tailrace._limits import KIB
 from tailrace._records.layout import NULL
 from workers.wal import index_kernels as kernels
-from workers.wal.files import File, OpenFiles
+from workers.wal.files import File
 from workers.wal.index_kernels import DAMAGED, ENTRY_BYTES
 
 INTERVAL_BYTES = 4 * KIB
 """Every batch starts less than this after an entry, or after the start of the segment."""
 
 BY_OFFSET, BY_TIME = 0, 1
-_SUFFIXES = (".index", ".timeindex")
 _TAIL_ENTRIES = 64
 _log = logging.getLogger(__name__)
 
@@ -35,8 +34,8 @@ class Entry(NamedTuple):
 
 
 class Index:
-    def __init__(self, files: OpenFiles, stem: str, salt: int, base_offset: int) -> None:
-        self._files = [File(files, stem + suffix) for suffix in _SUFFIXES]
+    def __init__(self, files: list[File], salt: int, base_offset: int) -> None:
+        self._files = files
         self._salt = salt
         self._start = Entry(base_offset, NULL, 0)
         """Stands in slot -1."""
@@ -117,6 +116,10 @@ class Index:
         self.last_position = 0
         return self._start
 
+    def ignore(self) -> None:
+        """Do without the stored entries, and leave their files alone."""
+        self._counted = 0
+
     def _cut(self, count: int) -> None:
         self._counted = count
         self._tail.clear()
@@ -125,7 +128,3 @@ class Index:
             if file.size() > count * ENTRY_BYTES:
                 file.truncate(count * ENTRY_BYTES)
                 file.sync()  # Else a power cut could bring back entries for bytes that were cut.
-
-    def close(self) -> None:
-        for file in self._files:
-            file.close()

@@ -8,24 +8,17 @@ looks at, so a damaged, stale or foreign index is noticed and never gives a wron
 
 from tailrace._records.jit import Bytes, helper, kernel
 from tailrace._records.memory import i64, put32, put64, u32
+from tailrace._records.mixing import LOW_HALF, mix
 
 ENTRY_BYTES = 16
 DAMAGED = -2
 _POSITION_AT, _CHECK_AT = 8, 12
 _WARM_ENTRIES = 512
-_MIXER = 0x2545F4914F6CDD1D
-_LOW_HALF = 0xFFFFFFFF
-
-
-@helper
-def _mix(state: int, word: int) -> int:
-    state = (state ^ word) * _MIXER
-    return state ^ state >> 32 & _LOW_HALF
 
 
 @helper
 def _check(salt: int, slot: int, key: int, position: int) -> int:
-    return _mix(_mix(_mix(_mix(salt, slot), key), position), 1) & _LOW_HALF
+    return mix(mix(mix(mix(salt, slot), key), position), 1) & LOW_HALF
 
 
 @helper

@@ -13,7 +13,9 @@ import logging
 
 from tailrace._limits import MIB
 from tailrace._records import layout
+from workers.wal import watermark
 from workers.wal.index import IndexDamagedError
+from workers.wal.manifest import now_ms
 from workers.wal.reader import NO_LIMIT, SegmentReader
 from workers.wal.segment import Segment
 from workers.wal.watermark import Mark
@@ -21,27 +23,42 @@ from workers.wal.watermark import Mark
 _log = logging.getLogger(__name__)
 
 
-def recover(segment: Segment, watermark: Mark | None) -> None:
+def survey(segment: Segment) -> Mark:
+    """Fill in the segment's info from its files, without changing them. Return its watermark."""
     info, file_bytes = segment.info, segment.log.size()
-    synced = end = watermark or Mark(0, info.base_offset)
-    reader = SegmentReader(segment, mapped=True)
-    if file_bytes < synced.position:
+    synced, info.written_ms = watermark.read(segment.home.folder, info)
+    end, reader = synced, SegmentReader(segment, mapped=True)
+    info.sealed = file_bytes < synced.position
+    while not info.sealed and (run := reader.intact(end, Mark(file_bytes, NO_LIMIT), MIB)).data:
+        end, info.written_ms = run.end, now_ms()
+    info.size, info.end_offset = segment.synced = segment.durable = end
+    info.records = info.end_offset - info.base_offset
+    return synced
+
+
+def is_torn(segment: Segment) -> bool:
+    return any(segment.log.view(segment.info.size, layout.HEADER_BYTES))
+
+
+def recover(segment: Segment) -> bool:
+    """Return whether the watermark is behind."""
+    info, synced = segment.info, survey(segment)
+    if info.sealed:
         _log.error("%s has lost its end, up to offset %d", segment.log.path, synced.offset)
-        info.sealed = True
+    elif segment.log.size() > synced.position:
+        if is_torn(segment):
+            _log.warning(
+                "cutting a torn write off %s at offset %d", segment.log.path, info.end_offset
+            )
+        # Cut for good: a batch behind the tear must not line up with those written next.
+        segment.log.close()
+        segment.log.truncate(info.size)
+        segment.log.sync()
     else:
         segment.log.create()
-        while (run := reader.intact(end, Mark(file_bytes, NO_LIMIT), MIB)).data:
-            end = run.end
-        if any(segment.log.read(end.position, layout.HEADER_BYTES)):
-            _log.warning("cutting a torn write off %s at offset %d", segment.log.path, end.offset)
-        if file_bytes > synced.position:
-            # Cut for good: a batch behind the tear must not line up with those written next.
-            segment.log.close()
-            segment.log.truncate(end.position)
-            segment.log.sync()
-    info.size, info.end_offset = segment.synced = end
+    reader = SegmentReader(segment, mapped=True)
     try:
-        last_entry = segment.index.cut_after(synced.offset)
-        info.max_timestamp_ms = max(reader.reindex(last_entry))
+        info.max_timestamp_ms = max(reader.reindex(segment.index.cut_after(synced.offset)))
     except IndexDamagedError:
         info.max_timestamp_ms = max(reader.reindex(segment.index.clear()))
+    return synced != segment.end

@@ -3,31 +3,41 @@
 import asyncio
 import errno
 import os
-from pathlib import Path
 
 from tailrace._limits import KIB, MIB
 from tailrace._records.layout import BatchHeader
 from workers.wal import watermark
-from workers.wal.files import File, OpenFiles
+from workers.wal.files import NO_SPACE, File, OpenFiles
 from workers.wal.index import INTERVAL_BYTES, Entry, Index
-from workers.wal.manifest import SegmentInfo
+from workers.wal.manifest import Home, SegmentInfo, now_ms
 from workers.wal.watermark import Mark
 
+_KINDS = (".log", ".index", ".timeindex")
 _FIRST_STEP_BYTES = 16 * KIB
 _LARGEST_STEP_BYTES = 16 * MIB
 
 
 class Segment:
-    def __init__(self, files: OpenFiles, folder: Path, info: SegmentInfo) -> None:
-        stem = f"{folder}/{info.base_offset:020d}"
+    def __init__(
+        self, files: OpenFiles, home: Home, info: SegmentInfo, *, draft: bool = False
+    ) -> None:
+        suffix = info.draft_suffix if draft else ""
+        self.home = home
         self.info = info
         """Always exact here, unlike its copy in the manifest."""
-        self.log = File(files, stem + ".log")
-        self.index = Index(files, stem, info.id, info.base_offset)
+        self.files = [File(files, f"{home.folder}/{info.stem}{kind}{suffix}") for kind in _KINDS]
+        self.log = self.files[0]
+        self.index = Index(self.files[1:], info.id, info.base_offset)
+        self.watermark = File(files, f"{home.folder}/{watermark.FILE_NAME}")
         self.reindexing: asyncio.Task[None] | None = None
         self.reindexed = False
-        self.watermark = File(files, f"{folder}/{watermark.FILE_NAME}")
         self.synced = self.end
+        """How far its own file is."""
+        self.durable = self.end
+        """How far it is synced, there or in the journal."""
+        self.sync_failure: OSError | None = None
+        self.retired = False
+        """Its paths may be another segment's now."""
         self._allocated_bytes = 0
 
     @property
@@ -40,11 +50,19 @@ class Segment:
         if info.size + len(batch) > self._allocated_bytes:
             self._allocate(info.size + len(batch), full_bytes)
         self.log.write(info.size, batch)
-        if info.size - self.index.last_position >= INTERVAL_BYTES and not self.reindexing:
+        self.note_written(len(batch), header.last_offset_delta + 1, header.max_timestamp_ms)
+        info.records += header.records
+        info.written_ms = now_ms()
+
+    def note_written(self, size: int, offsets: int, max_timestamp_ms: int) -> None:
+        """Take in one batch that follows the end, or several that have INTERVAL_BYTES at most."""
+        info = self.info
+        indexed = info.size + size - self.index.last_position <= INTERVAL_BYTES
+        if not indexed and not self.reindexing:
             self.index.add(Entry(info.end_offset, info.max_timestamp_ms, info.size))
-        info.size += len(batch)
-        info.end_offset += header.last_offset_delta + 1
-        info.max_timestamp_ms = max(info.max_timestamp_ms, header.max_timestamp_ms)
+        info.size += size
+        info.end_offset += offsets
+        info.max_timestamp_ms = max(info.max_timestamp_ms, max_timestamp_ms)
 
     def _allocate(self, needed_bytes: int, full_bytes: int) -> None:
         # A sync of a file that need not grow is a third faster. Steps double, so that a small
@@ -56,7 +74,7 @@ class Segment:
             os.posix_fallocate(self.log.descriptor(), size, self._allocated_bytes - size)
         except OSError as cause:
             self._allocated_bytes = needed_bytes  # The write may fit where the step does not.
-            if cause.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EOPNOTSUPP):
+            if cause.errno not in (*NO_SPACE, errno.EOPNOTSUPP):
                 raise
 
     def trim(self) -> None:
@@ -67,8 +85,13 @@ class Segment:
         self.index.flush()
 
     def close(self) -> None:
+        """Give back its descriptors. They are opened again as they are needed."""
+        for file in (*self.files, self.watermark):
+            file.close()
+
+    def retire(self) -> None:
+        self.retired = True
         if self.reindexing:
             self.reindexing.cancel()
-        self.log.close()
-        self.index.close()
-        self.watermark.close()
+            self.reindexing = None
+        self.close()

@@ -3,187 +3,124 @@
 import asyncio
 import contextlib
 import logging
-import os
-import shutil
-import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
-from tailrace._errors import DiskFullError, StorageError
-from tailrace._limits import KIB, format_bytes
+from tailrace._errors import StorageError
+from tailrace._limits import KIB, MIB
 from tailrace._records.layout import BatchHeader
-from workers import durable
 from workers.api.data_directory import DataDirectory
 from workers.api.extents import Extent
 from workers.api.settings import ZERO_COPY, BrokerSettings
-from workers.wal import manifest, watermark
-from workers.wal.files import OpenFiles
+from workers.pacing import Pacer
+from workers.wal.files import ColdError, OpenFiles, load_range
+from workers.wal.folders import Folders
 from workers.wal.index import IndexDamagedError
-from workers.wal.manifest import Manifest, SegmentInfo
+from workers.wal.manifest import Home, SegmentInfo
 from workers.wal.reader import Run, SegmentReader
 from workers.wal.recovery import recover
 from workers.wal.segment import Segment
-from workers.wal.watermark import Mark
+from workers.wal.syncing import Syncer
 
 Found = TypeVar("Found")
 
 _SMALLEST_EXTENT_BYTES = 64 * KIB
 """Less than this is cheaper to copy than to map."""
-_WATERMARK_DELAY_SECONDS = 1.0
-_FREE_SPACE_SECONDS = 0.01
-_SLICE_SECONDS = 0.001
+_COLD_TRIES = 8
+"""After loading this many ranges for one search, read the rest in the round."""
 _log = logging.getLogger(__name__)
 
 
-class SyncFailedError(OSError):
-    """The disk may lack bytes that the cache still shows. Trying again would hide that."""
+class SegmentGoneError(Exception):
+    """The segment was removed or replaced while it was being read."""
 
 
 class SegmentStore:
-    def __init__(self, settings: BrokerSettings) -> None:
-        self.directory = DataDirectory(settings.data_directory)
-        self._mapped = settings.storage_mode == ZERO_COPY
-        self._min_free_bytes = settings.min_free_bytes
+    def __init__(self, settings: BrokerSettings, worker: int) -> None:
+        directory = DataDirectory(settings.data_directory)
         self._files = OpenFiles()
-        self._unmarked: dict[Segment, float] = {}
-        """When each segment whose watermark trails was last synced."""
-        self._free_bytes = 0
-        self._free_known_until = 0.0
+        self._mapped = settings.storage_mode == ZERO_COPY
+        self.folders = Folders(directory, settings.min_free_bytes)
+        self.syncer = Syncer(self._files, directory.journals, worker)
 
-    # Folders
-
-    def load_manifest(self, folder: Path) -> Manifest | None:
-        found = durable.load(folder / manifest.FILE_NAME, Manifest)
-        if found is None and any(log.stat().st_size for log in folder.glob("*.log")):
-            raise StorageError(f"{folder} has segments but no manifest; restore it from a backup")
-        return found
-
-    def save_manifest(self, folder: Path, listing: Manifest) -> None:
-        durable.save(folder / manifest.FILE_NAME, listing)
-
-    def open(self, folder: Path, info: SegmentInfo) -> Segment:
-        segment = Segment(self._files, folder, info)
-        if not info.sealed:
-            recover(segment, watermark.read(segment.watermark, info.id))
-            self._mark(segment, segment.synced)
+    def open(self, home: Home, info: SegmentInfo) -> Segment:
+        segment = Segment(self._files, home, info)
+        if not info.sealed and recover(segment):
+            self.syncer.mark(segment)
         return segment
 
-    def create(self, folder: Path, base_offset: int) -> Segment:
+    def create(self, home: Home, base_offset: int, *, draft: bool = False) -> Segment:
         """Make an empty segment. Saving the manifest that lists it makes its name durable."""
-        if not folder.is_dir():
-            try:
-                durable.make_folder(folder)
-            except FileNotFoundError:  # Another worker has just removed the topic's empty folder.
-                durable.make_folder(folder)
-        salt = int.from_bytes(os.urandom(6))
-        info = SegmentInfo(salt, base_offset, base_offset, created_ms=int(time.time() * 1000))
-        segment = Segment(self._files, folder, info)
+        self.folders.make(home)
+        segment = Segment(self._files, home, SegmentInfo.new(base_offset), draft=draft)
         segment.log.remove()
         segment.index.clear()
         segment.log.create()
         return segment
 
-    def discard(self, folder: Path) -> None:
-        """Remove a deleted partition's folder: from its place at once, from the disk soon."""
-        try:
-            folder.rename(self.directory.trash / os.urandom(8).hex())
-        except OSError:
-            shutil.rmtree(folder, ignore_errors=True)
-        with contextlib.suppress(OSError):
-            folder.parent.rmdir()
-
-    def empty_trash(self) -> None:
-        """This blocks, so it is for a thread."""
-        for folder in self.directory.trash.glob("*"):
-            shutil.rmtree(folder, ignore_errors=True)
-
-    # Writing
-
-    def check_space(self, needed_bytes: int) -> None:
-        now = time.monotonic()
-        if now >= self._free_known_until or self._free_bytes < self._min_free_bytes + needed_bytes:
-            self._free_bytes = shutil.disk_usage(self.directory.root).free
-            self._free_known_until = now + _FREE_SPACE_SECONDS
-        if self._free_bytes < self._min_free_bytes:
-            raise DiskFullError(
-                f"the broker's disk has {format_bytes(self._free_bytes)} free, which is below "
-                f"min_free_bytes ({format_bytes(self._min_free_bytes)})"
-            )
-        self._free_bytes -= needed_bytes
-
     def append(self, segment: Segment, batch: memoryview, header: BatchHeader, full: int) -> None:
-        segment.append(batch, header, full)
-
-    def sync(self, segments: Iterable[Segment]) -> dict[Segment, SyncFailedError]:
-        """Make all that was appended to these segments durable. Return those where it failed."""
-        failures = {}
-        for segment in segments:
-            try:
-                self._sync_now(segment)
-            except SyncFailedError as failure:
-                failures[segment] = failure
-        return failures
-
-    def _sync_now(self, segment: Segment) -> None:
-        if segment.synced != segment.end:
-            _sync(segment.log.path, segment.log.descriptor)
-            self._note_synced(segment, segment.end)
-
-    async def sync_aside(self, segment: Segment) -> None:
-        """Like `sync`, in a thread, while appends go on."""
-        end = segment.end
-        await asyncio.to_thread(_sync_by_path, segment.log.path)
-        if end > segment.synced:
-            self._note_synced(segment, end)
-
-    def _note_synced(self, segment: Segment, end: Mark) -> None:
-        # The newest write is marked a moment later. Until then, damage to it counts as a tear.
-        if self._unmarked.pop(segment, None) is not None:
-            self._mark(segment, segment.synced)
-        segment.synced = end
-        self._unmarked[segment] = time.monotonic()
-
-    def _mark(self, segment: Segment, mark: Mark) -> None:
-        try:
-            watermark.write(segment.watermark, segment.info.id, mark)
-        except OSError as cause:
-            _log.warning("the watermark stays behind: %s", cause)
+        spare_bytes = self.folders.check_space(len(batch))
+        segment.append(batch, header, min(full, segment.info.size + spare_bytes // 2))
 
     def finish(self, segment: Segment) -> None:
         """Leave the segment's files exact and synced, for a roll or a stop."""
-        self._sync_now(segment)
+        self.syncer.sync(segment)
         segment.trim()
-        self._unmarked.pop(segment, None)
-        self._mark(segment, segment.synced)
-
-    def close(self, segment: Segment) -> None:
-        self._unmarked.pop(segment, None)
+        self.syncer.mark(segment)
         segment.close()
+
+    def remove(self, segment: Segment) -> None:
+        """For a segment that the manifest does not list any more."""
+        segment.retire()
+        for file in segment.files:
+            self.folders.discard(Path(file.path))
+        self.folders.empty_trash()
+
+    def promote(self, draft: Segment) -> None:
+        """Give a listed draft its plain name. If that fails, the next start will."""
+        draft.close()
+        for file in draft.files:
+            with contextlib.suppress(OSError):
+                plain = file.path.removesuffix(draft.info.draft_suffix)
+                Path(file.path).replace(plain)
+                file.path = plain
 
     def tick(self) -> None:
         """To be called about once a second."""
         self._files.mappings.drop_idle()
-        due = time.monotonic() - _WATERMARK_DELAY_SECONDS
-        for segment in [each for each, synced_at in self._unmarked.items() if synced_at <= due]:
-            del self._unmarked[segment]
-            self._mark(segment, segment.synced)
-
-    # Reading
+        self.syncer.tick()
+        self.folders.empty_trash()
+        self.folders.keep_reserve()
 
     async def search(self, segment: Segment, look: Callable[[SegmentReader], Found]) -> Found:
-        """Return what `look` finds in the segment, after rebuilding its index if need be."""
-        if not segment.reindexing:
+        """Return what `look` finds in the segment. It is called again until it gets through.
+
+        Meanwhile a thread loads what is not in the page cache, and a bad index is rebuilt.
+        """
+        rebuilt, loads = False, 0
+        while True:
+            if segment.reindexing:
+                await asyncio.wait([segment.reindexing])
+            if segment.retired:
+                raise SegmentGoneError
+            self._files.refuse_cold = loads < _COLD_TRIES
             try:
                 return look(SegmentReader(segment, mapped=self._mapped))
+            except ColdError as cold:
+                wanted = cold.args
             except IndexDamagedError:
+                if rebuilt:
+                    raise StorageError(
+                        f"the index of {segment.log.path} cannot be rebuilt"
+                    ) from None
                 _log.warning("rebuilding the index of %s", segment.log.path)
-                segment.reindexing = asyncio.create_task(_reindex(segment))
-        await asyncio.wait([segment.reindexing])
-        try:
-            return look(SegmentReader(segment, mapped=self._mapped))
-        except IndexDamagedError:
-            raise StorageError(f"the index of {segment.log.path} cannot be rebuilt") from None
+                segment.reindexing, rebuilt = asyncio.create_task(_reindex(segment)), True
+                continue
+            finally:
+                self._files.refuse_cold = False
+            loads += 1
+            await asyncio.to_thread(load_range, *wanted)
 
     def shareable(self, segment: Segment, run: Run) -> memoryview | Extent:
         """The cheapest form in which a front can take an intact run."""
@@ -194,31 +131,16 @@ class SegmentStore:
 
 
 async def _reindex(segment: Segment) -> None:
+    pacer, loaded = Pacer(), 0
     try:
-        pause_at = time.monotonic() + _SLICE_SECONDS
         for _ in SegmentReader(segment, mapped=True).reindex(segment.index.clear()):
-            if time.monotonic() >= pause_at:
-                await asyncio.sleep(0)
-                pause_at = time.monotonic() + _SLICE_SECONDS
+            if segment.index.last_position + MIB >= loaded:
+                loaded = segment.index.last_position + 4 * MIB
+                await asyncio.to_thread(load_range, segment.log.path, loaded - 4 * MIB, 4 * MIB)
+            await pacer.breathe()
         segment.index.flush()
         segment.reindexed = True
     except (OSError, IndexDamagedError):
         _log.exception("the index of %s cannot be rebuilt", segment.log.path)
     finally:
         segment.reindexing = None
-
-
-def _sync(path: str, open_it: Callable[[], int]) -> None:
-    descriptor = None
-    try:
-        os.fdatasync(descriptor := open_it())
-    except OSError as cause:
-        if descriptor is not None:  # So that the next recovery reads what the disk really has.
-            os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
-        raise SyncFailedError(cause.errno, cause.strerror, path) from None
-
-
-def _sync_by_path(path: str) -> None:
-    # A descriptor of its own, which is told of a failure even if another has been told first.
-    with contextlib.ExitStack() as stack:
-        _sync(path, lambda: stack.enter_context(open(path, "rb", buffering=0)).fileno())

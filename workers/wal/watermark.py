@@ -3,17 +3,19 @@
 A scan cannot tell a torn tail from damage, and this can: below it, damage is loss. The file is
 overwritten in place and only after a sync, so it may trail the truth but never leads it.
 
-     0 segment id  i64      8 position  i64      16 offset  i64      24 CRC-32  u32
+     0 segment id    8 position    16 offset    24 time of the last write    32 CRC-32 u32
 """
 
 import struct
 import zlib
+from pathlib import Path
 from typing import NamedTuple
 
 from workers.wal.files import File
+from workers.wal.manifest import SegmentInfo
 
 FILE_NAME = "watermark"
-_FIELDS = struct.Struct("<qqq")
+_FIELDS = struct.Struct("<qqqq")
 _CRC = struct.Struct("<I")
 
 
@@ -24,16 +26,21 @@ class Mark(NamedTuple):
     offset: int
 
 
-def write(file: File, segment_id: int, mark: Mark) -> None:
-    fields = _FIELDS.pack(segment_id, *mark)
+def write(file: File, info: SegmentInfo, mark: Mark) -> None:
+    fields = _FIELDS.pack(info.id, *mark, info.written_ms)
     file.create()
     file.write(0, fields + _CRC.pack(zlib.crc32(fields)))
 
 
-def read(file: File, segment_id: int) -> Mark | None:
-    content = file.read(0, _FIELDS.size + _CRC.size)
+def read(folder: Path, info: SegmentInfo) -> tuple[Mark, int]:
+    """Return the mark and the time. If there is none for this segment, those of its start."""
+    try:
+        content = (folder / FILE_NAME).read_bytes()
+    except FileNotFoundError:
+        content = b""
     fields = content[: _FIELDS.size]
-    if content[_FIELDS.size :] != _CRC.pack(zlib.crc32(fields)):
-        return None
-    marked_id, position, offset = _FIELDS.unpack(fields)
-    return Mark(position, offset) if marked_id == segment_id else None
+    if content[_FIELDS.size :] == _CRC.pack(zlib.crc32(fields)):
+        segment_id, position, offset, written_ms = _FIELDS.unpack(fields)
+        if segment_id == info.id:
+            return Mark(position, offset), written_ms
+    return Mark(0, info.base_offset), info.created_ms

@@ -1,17 +1,20 @@
 """The partitions that one worker owns, kept in step with the catalog."""
 
-import asyncio
 import logging
-from pathlib import Path
 
 from tailrace import _wire as wire
 from tailrace._errors import NotOwnerError, StorageError, TailraceError, UnknownTopicError
 from workers.api.settings import BrokerSettings
 from workers.api.topics import Catalog, owner_of
-from workers.partition import Partition
+from workers.partitions.base import Partition
+from workers.partitions.ephemeral import EphemeralPartition
+from workers.partitions.on_disk import DiskPartition
 from workers.wal.files import storage_error
+from workers.wal.manifest import Home, Manifest
+from workers.wal.replay import replay
 from workers.wal.store import SegmentStore
 
+_NO_TOPIC = 0
 _log = logging.getLogger(__name__)
 
 
@@ -20,9 +23,9 @@ class OwnedPartitions:
 
     def __init__(self, settings: BrokerSettings, index: int, catalog: Catalog) -> None:
         self.catalog = catalog
+        self.store = SegmentStore(settings, index)
         self._settings = settings
         self._index = index
-        self._store = SegmentStore(settings)
         self._open: dict[tuple[int, int], Partition] = {}
         """By topic id and number."""
         self._written: dict[Partition, None] = {}
@@ -31,35 +34,35 @@ class OwnedPartitions:
     def _owns(self, topic: str, number: int) -> bool:
         return owner_of(topic, number, self._settings.workers) == self._index
 
-    def _folders(self, topic: str = "*") -> list[Path]:
-        folders = self._store.directory.topics.glob(f"{topic}/*")
-        return [
-            folder
-            for folder in folders
-            if folder.name.isdecimal() and self._owns(folder.parent.name, int(folder.name))
-        ]
-
     def recover(self) -> None:
         """Open every partition that has files. One that fails does not stop the others."""
-        for folder in self._folders():
-            topic = self.catalog.topics.get(folder.parent.name)
+        directory = self.store.folders.directory
+        replay(directory, self.catalog, self._index)
+        for folder in directory.topics.glob("*/*"):
+            name = folder.parent.name
+            if not (folder.name.isdecimal() and self._owns(name, int(folder.name))):
+                continue
             try:
-                if topic:
-                    self.get(wire.Part(topic.name, int(folder.name), topic.id))
+                if topic := self.catalog.topics.get(name):
+                    self.get(wire.Part(name, int(folder.name), topic.id))
                 else:
-                    self._finish_deleting(folder)
+                    self._manifest(Home(folder, _NO_TOPIC, int(folder.name)))
             except (TailraceError, OSError) as error:
                 _log.error("%s", error)
-        self._empty_trash()
 
-    def _finish_deleting(self, folder: Path) -> None:
-        manifest = self._store.load_manifest(folder)
-        if manifest and manifest.topic_id > self.catalog.version:
-            raise StorageError(f"leaving {folder} alone: it is newer than the catalog")
-        self._store.discard(folder)
-
-    def _empty_trash(self) -> None:
-        asyncio.get_running_loop().run_in_executor(None, self._store.empty_trash)
+    def _manifest(self, home: Home) -> Manifest:
+        """Load it, after removing what a deleted topic of that name has left there."""
+        folders = self.store.folders
+        manifest = folders.load(home)
+        if manifest is None:
+            return Manifest(home.topic_id)
+        if manifest.topic_id == home.topic_id:
+            folders.tidy(home, manifest)
+            return manifest
+        if not self.catalog.first_version < manifest.topic_id <= self.catalog.version:
+            raise StorageError(f"leaving {home.folder} alone: the catalog never had its topic")
+        folders.discard_partition(home._replace(topic_id=manifest.topic_id))
+        return Manifest(home.topic_id)
 
     def get(self, part: wire.Part) -> Partition:
         partition = self._open.get((part.topic_id, part.partition))
@@ -72,13 +75,22 @@ class OwnedPartitions:
             raise NotOwnerError(f"worker {self._index} does not own that partition")
         settings = self._settings.topic_defaults.overridden(topic.settings)
         try:
-            partition = Partition(self._store, topic, part.partition, settings)
+            folders, number = self.store.folders, part.partition
+            manifest = self._manifest(folders.home(topic.name, topic.id, number))
+            if settings.ephemeral:
+                partition = EphemeralPartition(folders, topic, number, settings, manifest)
+            else:
+                partition = DiskPartition(self.store, topic, number, settings, manifest)
         except OSError as cause:
             raise storage_error(
                 cause, f"open partition {part.partition} of {topic.name!r}"
             ) from None
         self._open[topic.id, part.partition] = partition
         return partition
+
+    def on_disk(self) -> list[DiskPartition]:
+        """Those that have segments."""
+        return [p for p in self._open.values() if isinstance(p, DiskPartition) and p.segments]
 
     def apply(self, catalog: Catalog) -> None:
         if catalog.version <= self.catalog.version:
@@ -91,30 +103,30 @@ class OwnedPartitions:
         }
         for key in [key for key in self._open if key[0] in changed]:
             if topic := changed[key[0]]:
-                self._open[key].topic = topic
-                self._open[key].settings = self._settings.topic_defaults.overridden(topic.settings)
+                settings = self._settings.topic_defaults.overridden(topic.settings)
+                self._open[key].configure(topic, settings)
             else:
                 self._open.pop(key).delete()
-        if None in changed.values():
-            self._empty_trash()
+        self.store.folders.empty_trash()
 
     def note_written(self, partition: Partition) -> None:
         self._written[partition] = None
 
     def commit(self) -> None:
-        """End the round: sync once what has to be synced, and release it."""
+        """End the round: make durable what has to be, and release it."""
         written, self._written = self._written, {}
-        to_sync = {segment: each for each in written if (segment := each.segment_to_sync())}
-        for segment, failure in self._store.sync(to_sync).items():
+        to_sync = {
+            segment: partition
+            for partition in written
+            if isinstance(partition, DiskPartition) and (segment := partition.segment_to_sync())
+        }
+        for segment, failure in self.store.syncer.commit(to_sync).items():
             to_sync[segment].fence(failure)
         for partition in written:
             partition.end_round()
 
     def log_bytes(self) -> int:
-        return sum(partition.size_bytes for partition in self._open.values())
-
-    def tick(self) -> None:
-        self._store.tick()
+        return sum(partition.size_bytes for partition in self.on_disk())
 
     def close(self) -> bool:
         """Return whether every partition was synced."""
@@ -125,4 +137,5 @@ class OwnedPartitions:
             except OSError as cause:
                 _log.error("cannot close %s: %s", partition, cause)
                 synced = False
+        self.store.syncer.close()
         return synced

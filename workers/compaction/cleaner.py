@@ -1,0 +1,95 @@
+"""Decides when a worker's partitions are compacted, and does one at a time to bound its memory."""
+
+import asyncio
+import logging
+import time
+import weakref
+
+from tailrace._errors import InvalidSettingError, TailraceError
+from workers.compaction.job import Compaction, tombstones_expire_below
+from workers.partitions.base import Partition
+from workers.partitions.on_disk import DiskPartition
+from workers.wal.files import storage_error
+from workers.wal.store import SegmentGoneError
+
+_RETRY_SECONDS = 300.0
+_log = logging.getLogger(__name__)
+
+
+class Cleaner:
+    def __init__(self, memory_bytes: int) -> None:
+        self._memory_bytes = memory_bytes
+        self._turn = asyncio.Lock()
+        self._jobs: dict[DiskPartition, asyncio.Task[None]] = {}
+        self._failed_at: weakref.WeakKeyDictionary[DiskPartition, float] = (
+            weakref.WeakKeyDictionary()
+        )
+        self._awaited: weakref.WeakSet[DiskPartition] = weakref.WeakSet()
+        """Those whose job a client has asked for, and has not heard the outcome of."""
+        self.current: DiskPartition | None = None
+
+    def consider(self, partition: DiskPartition) -> None:
+        """Start a compaction if enough is dirty, or tombstones are due to go."""
+        if partition.open_segment and partition.is_old(partition.open_segment):
+            partition.roll()
+        if time.monotonic() - self._failed_at.get(partition, -_RETRY_SECONDS) < _RETRY_SECONDS:
+            return
+        sealed = [segment.info for segment in partition.segments if segment.info.sealed]
+        dirty = sum(i.size for i in sealed if i.end_offset > partition.manifest.compacted_offset)
+        threshold = partition.settings.min_cleanable_dirty_ratio * sum(i.size for i in sealed)
+        if (dirty and dirty >= threshold) or tombstones_expire_below(partition):
+            self._start(partition)
+
+    def demand(self, partition: Partition, before_offset: int) -> asyncio.Task[None] | None:
+        """Return None if all below that offset is compacted, or else a job to wait for.
+
+        Ask again after it. Raises if the job that was last asked for has failed.
+        """
+        if not (isinstance(partition, DiskPartition) and partition.settings.compacts):
+            raise InvalidSettingError(
+                f"topic {partition.topic.name!r} is not compacted: its cleanup_policy is "
+                f"{partition.settings.cleanup_policy!r}"
+            )
+        partition.check_offset(before_offset)
+        if partition in self._awaited and partition not in self._jobs:
+            self._awaited.remove(partition)
+            if partition.upkeep_error:
+                raise partition.upkeep_error.with_traceback(None)
+        done_offset = max(partition.manifest.compacted_offset, partition.start_offset)
+        if done_offset >= before_offset and not tombstones_expire_below(partition):
+            return None
+        if (segment := partition.open_segment) and segment.info.base_offset < before_offset:
+            partition.roll()
+        self._awaited.add(partition)
+        return self._start(partition)
+
+    def _start(self, partition: DiskPartition) -> asyncio.Task[None]:
+        if partition not in self._jobs:
+            self._jobs[partition] = asyncio.create_task(self._compact(partition))
+        return self._jobs[partition]
+
+    async def _compact(self, partition: DiskPartition) -> None:
+        error: TailraceError | None = None
+        try:
+            async with self._turn:
+                self.current = partition
+                if not partition.deleted:
+                    await Compaction(partition, self._memory_bytes).run()
+        except SegmentGoneError:
+            pass  # It is still dirty, and so will be started again.
+        except OSError as cause:
+            error = storage_error(cause, f"compact {partition}")
+        except TailraceError as failure:
+            error = failure
+        finally:
+            self.current = None
+            del self._jobs[partition]
+        partition.upkeep_error = error
+        self._failed_at.pop(partition, None)
+        if error and not partition.deleted:
+            _log.error("%s", error)
+            self._failed_at[partition] = time.monotonic()
+
+    def close(self) -> None:
+        for job in self._jobs.values():
+            job.cancel()

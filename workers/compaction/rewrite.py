@@ -1,0 +1,91 @@
+"""The kernels that copy batches without their obsolete records.
+
+A batch keeps its first and last offset, whichever records it loses. Batches that lose all are
+replaced by one empty batch. So a compacted segment still covers its offsets with no hole, and a
+hole always means damage.
+"""
+
+from tailrace._records import layout
+from tailrace._records.crc import crc_of
+from tailrace._records.jit import Bytes, helper, kernel
+from tailrace._records.layout import NULL
+from tailrace._records.memory import copy, i32, i64, put8, put16, put32, put64, u8, u16
+from tailrace._records.validate import open_record
+from tailrace._records.varint import read_field
+from tailrace._records.walk import batch_bytes
+
+MAX_SPAN = 2**31
+"""The most offsets that one batch can cover."""
+
+
+@kernel
+def uncompressed_bytes(data: Bytes) -> int:
+    """The size of the uncompressed batches at the start of some intact ones."""
+    at = 0
+    while at < len(data) and not u16(data, at + layout.ATTRIBUTES_AT) & layout.CODEC_MASK:
+        at += batch_bytes(data, at)
+    return at
+
+
+@helper
+def _close(out: Bytes, at: int, end: int, count: int, max_timestamp: int) -> int:
+    put32(out, at + layout.LENGTH_AT, end - at - layout.UNCOUNTED_BYTES)
+    put64(out, at + layout.MAX_TIMESTAMP_AT, max_timestamp)
+    put32(out, at + layout.COUNT_AT, count)
+    put32(out, at + layout.CRC_AT, crc_of(out, at + layout.ATTRIBUTES_AT, end))
+    return end
+
+
+@helper
+def _empty_batch(out: Bytes, at: int, base_offset: int, end_offset: int) -> int:
+    put64(out, at + layout.BASE_OFFSET_AT, base_offset)
+    put32(out, at + layout.EPOCH_AT, NULL)
+    put8(out, at + layout.MAGIC_AT, layout.MAGIC)
+    put16(out, at + layout.ATTRIBUTES_AT, 0)
+    put32(out, at + layout.LAST_OFFSET_DELTA_AT, end_offset - base_offset - 1)
+    put64(out, at + layout.BASE_TIMESTAMP_AT, NULL)
+    put32(out, put16(out, put64(out, at + layout.PRODUCER_ID_AT, NULL), NULL), NULL)
+    return _close(out, at, at + layout.HEADER_BYTES, 0, NULL)
+
+
+@kernel
+def write_empty_batch(out: Bytes, base_offset: int, end_offset: int) -> None:
+    _empty_batch(out, 0, base_offset, end_offset)
+
+
+@kernel
+def keep_live(
+    data: Bytes, ordinal: int, bits: Bytes, tombstones_from: int, covered: int, out: Bytes
+) -> tuple[int, int, int, int]:
+    """Copy uncompressed, intact batches, less the records whose bit is set and old tombstones.
+
+    `covered` is the offset up to which batches have been written. `out` has room for these and one
+    header. Returns the next ordinal, the size written, and how many records and tombstones stay.
+    """
+    batch_at = size = kept = tombstones = 0
+    while batch_at < len(data):
+        at, end = batch_at + layout.HEADER_BYTES, batch_at + batch_bytes(data, batch_at)
+        base_offset = i64(data, batch_at + layout.BASE_OFFSET_AT)
+        start = size + layout.HEADER_BYTES * (base_offset > covered)
+        to, count, latest = start + layout.HEADER_BYTES, 0, -(2**62)
+        while at < end:
+            timestamp_delta, offset_delta, field_at, stop = open_record(data, at, end)
+            _, key_length, field_at = read_field(data, field_at, stop)
+            _, value_length, _ = read_field(data, field_at, stop)
+            tombstone = key_length != NULL and value_length == NULL
+            obsolete = ordinal >> 3 < len(bits) and u8(bits, ordinal >> 3) >> (ordinal & 7) & 1 == 1
+            if not obsolete and not (tombstone and base_offset + offset_delta < tombstones_from):
+                to = copy(out, to, data, at, stop - at)
+                count, tombstones = count + 1, tombstones + tombstone
+                latest = max(latest, timestamp_delta)
+            at, ordinal = stop, ordinal + 1
+        end_offset = base_offset + i32(data, batch_at + layout.LAST_OFFSET_DELTA_AT) + 1
+        if count or end_offset - covered > MAX_SPAN:  # Else the hole would outgrow one batch.
+            if base_offset > covered:
+                _empty_batch(out, size, covered, base_offset)
+            copy(out, start, data, batch_at, layout.HEADER_BYTES)
+            latest = latest + i64(data, batch_at + layout.BASE_TIMESTAMP_AT) if count else NULL
+            size, kept = _close(out, start, to, count, latest), kept + count
+            covered = end_offset
+        batch_at = end
+    return ordinal, size, kept, tombstones

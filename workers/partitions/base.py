@@ -1,0 +1,181 @@
+"""What every partition does, wherever its records are: offsets, producers, waiters and readers.
+
+*Written* is not *released*. `append` gives a batch its offsets and returns. Producers are answered,
+and readers see the batch, only when `release` has passed it.
+"""
+
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import msgspec
+
+from tailrace._errors import OffsetOutOfRangeError, TailraceError, UnknownTopicError
+from tailrace._records.compression import Inflater
+from tailrace._records.layout import BatchHeader
+from tailrace._values import GapReason
+from tailrace._wire import FetchedPart, PartOffsets
+from workers.api.extents import Extent
+from workers.api.topics import Topic, TopicSettings
+from workers.partitions import epochs
+from workers.partitions.sequences import Sequences
+from workers.wal.files import storage_error
+from workers.wal.folders import Folders
+from workers.wal.manifest import Manifest
+
+OnReleased = Callable[[TailraceError | None], None]
+_NOTHING = memoryview(b"")
+
+
+class Read(NamedTuple):
+    part: FetchedPart
+    batches: memoryview = _NOTHING
+    shareable: memoryview | Extent = _NOTHING
+    """The same bytes, in the form that is cheapest to pass to a front."""
+
+
+class Partition(ABC):
+    def __init__(
+        self,
+        folders: Folders,
+        topic: Topic,
+        number: int,
+        settings: TopicSettings,
+        manifest: Manifest,
+    ) -> None:
+        self.topic = topic
+        self.number = number
+        self.settings = settings
+        self.home = folders.home(topic.name, topic.id, number)
+        self.watchers: set[Callable[[], None]] = set()
+        """Called whenever a reader at the end would get something else than before."""
+        self.deleted = False
+        self._folders = folders
+        self.manifest = manifest
+        self.start_offset = self.written_offset = self.released_offset = self.manifest.start_offset
+        self._sequences = Sequences()
+        self._waiters: deque[tuple[int, OnReleased]] = deque()
+        self._refusal: TailraceError | None = None
+        """Why it takes no more writes."""
+
+    def _save(self, **changes: Any) -> None:
+        """Change the manifest. If the disk fails, it stays as it was."""
+        manifest = msgspec.structs.replace(self.manifest, **changes)
+        self._folders.save(self.home, manifest)
+        self.manifest = manifest
+
+    def __str__(self) -> str:
+        return f"partition {self.number} of topic {self.topic.name!r}"
+
+    def configure(self, topic: Topic, settings: TopicSettings) -> None:
+        self.topic, self.settings = topic, settings
+
+    def describe(self) -> PartOffsets:
+        return PartOffsets(self.start_offset, self.released_offset, self.size_bytes)
+
+    @property
+    @abstractmethod
+    def size_bytes(self) -> int: ...
+
+    # Writing
+
+    def append(self, batch: memoryview, header: BatchHeader) -> int:
+        """Stamp and write a valid batch. Return its base offset."""
+        if self._refusal:
+            raise self._refusal.with_traceback(None)
+        self._sequences.check(header)
+        base_offset = self.written_offset
+        try:
+            self._write(batch, header)
+        except OSError as cause:
+            raise self._disk_error(cause, "write") from None
+        self._sequences.apply(header)
+        self.written_offset += header.records
+        return base_offset
+
+    @abstractmethod
+    def _write(self, batch: memoryview, header: BatchHeader) -> None: ...
+
+    def _disk_error(self, cause: OSError, verb: str) -> TailraceError:
+        return storage_error(cause, f"{verb} {self}")
+
+    def when_released(self, end_offset: int, callback: OnReleased) -> None:
+        """Call back once the offsets below `end_offset` are released, or never will be."""
+        self._waiters.append((end_offset, callback))
+
+    def end_round(self) -> None:
+        """Release what was written. The caller has synced what had to be."""
+        if not self._refusal:
+            self.release(self.written_offset)
+
+    def release(self, end_offset: int) -> None:
+        """Make records below `end_offset` visible, and answer the producers waiting on them."""
+        assert self.released_offset <= end_offset <= self.written_offset
+        self.released_offset = end_offset
+        while self._waiters and self._waiters[0][0] <= end_offset:
+            self._waiters.popleft()[1](None)
+        for watcher in self.watchers:
+            watcher()
+
+    def _refuse(self, error: TailraceError) -> None:
+        self._refusal = error
+        unknown = type(error)(*error.args)
+        unknown.maybe_written = not self.deleted
+        while self._waiters:
+            self._waiters.popleft()[1](unknown)
+
+    # Removing
+
+    def delete_records(self, before_offset: int) -> None:
+        self.check_offset(before_offset)
+        try:
+            if before_offset > self.start_offset:
+                self._trim(before_offset)
+        except OSError as cause:
+            raise self._disk_error(cause, "trim") from None
+
+    @abstractmethod
+    def _trim(self, start_offset: int) -> None: ...
+
+    @abstractmethod
+    def close(self) -> None:
+        """Leave the files synced and exact."""
+
+    def delete(self) -> None:
+        self.deleted = True
+        self._refuse(UnknownTopicError(f"topic {self.topic.name!r} was deleted"))
+        self.close()
+        self._folders.discard_partition(self.home)
+        for watcher in self.watchers:
+            watcher()
+
+    # Reading
+
+    def check_offset(self, offset: int) -> None:
+        if self.deleted:
+            raise UnknownTopicError(f"topic {self.topic.name!r} was deleted")
+        if offset > self.released_offset:
+            raise OffsetOutOfRangeError(
+                f"offset {offset} is past the end ({self.released_offset}) of {self}"
+            )
+
+    def _part(self, next_offset: int, gap: GapReason | None = None) -> FetchedPart:
+        epoch = epochs.before(self.manifest.epochs, next_offset)
+        name, end_offset = self.topic.name, self.released_offset
+        return FetchedPart(name, self.number, next_offset, end_offset, epoch, gap)
+
+    async def read(self, offset: int, epoch: int, max_bytes: int) -> Read | None:
+        """What a reader at `offset` gets next: one batch at least, a gap, a fork, or nothing."""
+        fork = epochs.end_of(self.manifest.epochs, epoch, self.released_offset)
+        if epoch and offset > fork and not self.deleted:
+            return Read(msgspec.structs.replace(self._part(fork), rewound=True))
+        self.check_offset(offset)
+        return None if offset == self.released_offset else await self._read(offset, max_bytes)
+
+    @abstractmethod
+    async def _read(self, offset: int, max_bytes: int) -> Read: ...
+
+    @abstractmethod
+    async def offset_at(self, timestamp_ms: int, inflater: Inflater) -> int | None:
+        """The first offset whose record is at or after that time."""

@@ -1,0 +1,263 @@
+"""A durable partition: a list of segments, of which only the last may be open."""
+
+import asyncio
+import logging
+from bisect import bisect_right
+from collections.abc import AsyncIterator, Callable
+from operator import methodcaller
+from typing import Any
+
+from tailrace._errors import TailraceError
+from tailrace._records import layout
+from tailrace._records.compression import Inflater
+from tailrace._records.layout import BatchHeader
+from tailrace._records.validate import first_offset_since
+from tailrace._wire import PartOffsets
+from workers.api.topics import Topic, TopicSettings
+from workers.partitions import epochs, retention
+from workers.partitions.base import Partition, Read
+from workers.wal.files import NO_SPACE, storage_error
+from workers.wal.manifest import Manifest, now_ms
+from workers.wal.reader import Run, SegmentReader
+from workers.wal.segment import Segment
+from workers.wal.store import Found, SegmentGoneError, SegmentStore
+from workers.wal.syncing import SyncFailedError
+from workers.wal.watermark import Mark
+
+_MAX_LOST_RANGES = 100
+_log = logging.getLogger(__name__)
+
+
+class DiskPartition(Partition):
+    def __init__(
+        self,
+        store: SegmentStore,
+        topic: Topic,
+        number: int,
+        settings: TopicSettings,
+        manifest: Manifest,
+    ) -> None:
+        super().__init__(store.folders, topic, number, settings, manifest)
+        self.store = store
+        self.segments = [store.open(self.home, info) for info in self.manifest.segments]
+        if self.segments:
+            end_offset = max(self.segments[-1].info.end_offset, self.start_offset)
+            self.segments[-1].info.sealed |= end_offset > self.segments[-1].info.end_offset
+            self.written_offset = self.released_offset = end_offset
+        self.upkeep_error: TailraceError | None = None
+        """Why retention or compaction last failed, until it succeeds."""
+        self._lost: dict[int, int] = {}
+        """The damage found since the start: the first offset of each range, by its last."""
+        self._in_own_epoch = False
+        self._flusher: asyncio.Task[None] | None = None
+        self._flush_now = asyncio.Event()
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(segment.info.size for segment in self.segments)
+
+    @property
+    def open_segment(self) -> Segment | None:
+        return self.segments[-1] if self.segments and not self.segments[-1].info.sealed else None
+
+    def describe(self) -> PartOffsets:
+        found = super().describe()
+        lost = sorted((first, last) for last, first in self._lost.items())
+        found.problems = [f"offsets {a} to {b} are lost" for a, b in lost if b >= self.start_offset]
+        found.problems += [str(error) for error in (self._refusal, self.upkeep_error) if error]
+        return found
+
+    def _list(self, segments: list[Segment], **changes: Any) -> None:
+        self._save(segments=[segment.info for segment in segments], **changes)
+        self.segments = segments
+
+    # Writing
+
+    def _write(self, batch: memoryview, header: BatchHeader) -> None:
+        segment, full_bytes = self.open_segment, self.settings.roll_bytes
+        if segment and (segment.info.size + len(batch) > full_bytes or self.is_old(segment)):
+            self._seal(segment)
+        if not (self.open_segment and self._in_own_epoch):
+            self._begin()
+        layout.stamp(batch, self.written_offset, self.manifest.epochs[-1][0])
+        self.store.append(self.segments[-1], batch, header, full_bytes)
+
+    def is_old(self, segment: Segment) -> bool:
+        return now_ms() - segment.info.created_ms >= self.settings.roll_ms
+
+    def _seal(self, segment: Segment) -> None:
+        if segment.info.size:
+            self.store.finish(segment)
+            segment.info.sealed = True
+
+    def _begin(self) -> None:
+        """List the segment and the epoch that are to be written, before they are."""
+        self.store.folders.check_space(0)
+        added = [] if self.open_segment else [self.store.create(self.home, self.written_offset)]
+        known = self.manifest.epochs
+        own = known if self._in_own_epoch else epochs.begin(known, self.written_offset)
+        self._list(self.segments + added, epochs=own)
+        self._in_own_epoch = True
+
+    def roll(self) -> None:
+        """Seal the open segment, so that retention and compaction can have it."""
+        try:
+            if (segment := self.open_segment) and segment.info.size and not self._refusal:
+                self._seal(segment)
+                self._list(self.segments)
+        except OSError as cause:
+            raise self._disk_error(cause, "roll") from None
+
+    def segment_to_sync(self) -> Segment | None:
+        """What has to be durable before this round's appends are released."""
+        return self.open_segment if self.settings.acks_after_sync and not self._refusal else None
+
+    def end_round(self) -> None:
+        super().end_round()
+        if not self.settings.acks_after_sync and not self._refusal:
+            if self._unsynced_records() >= self.settings.flush_messages:
+                self._flush_now.set()
+            self._flusher = self._flusher or asyncio.create_task(self._flush())
+
+    def _unsynced_records(self) -> int:
+        return self.written_offset - self.open_segment.synced.offset if self.open_segment else 0
+
+    async def _flush(self) -> None:
+        """Sync by count or by time, for as long as there are unsynced records."""
+        loop = asyncio.get_running_loop()
+        due_at = loop.time() + self.settings.flush_ms / 1000
+        try:
+            while self._unsynced_records():
+                timer = loop.call_at(due_at, self._flush_now.set)
+                await self._flush_now.wait()
+                timer.cancel()
+                self._flush_now.clear()
+                due_at = loop.time() + self.settings.flush_ms / 1000
+                if self.open_segment:
+                    await self.store.syncer.sync_aside(self.open_segment)
+        except SyncFailedError as failure:
+            self.fence(failure)
+        finally:
+            self._flusher = None
+
+    def _disk_error(self, cause: OSError, verb: str) -> TailraceError:
+        if isinstance(cause, SyncFailedError):
+            return self.fence(cause)
+        return super()._disk_error(cause, verb)
+
+    def fence(self, failure: SyncFailedError) -> TailraceError:
+        """Take no more writes, until a restart has seen what the disk really holds."""
+        _log.error("%s takes no more writes, because a sync failed: %s", self, failure)
+        error = storage_error(failure, f"sync {self}, which takes no more writes until a restart")
+        self._refuse(error)
+        return error
+
+    # Removing
+
+    def expire(self) -> None:
+        """Apply the retention settings."""
+        infos = [segment.info for segment in self.segments if segment.info.size]
+        offset = retention.start_offset(infos, self.settings, now_ms())
+        self.delete_records(min(offset, self.released_offset))
+
+    def _trim(self, start_offset: int) -> None:
+        if segment := self.open_segment:
+            if start_offset == segment.info.end_offset:
+                self._seal(segment)
+            elif start_offset > segment.synced.offset:  # The start must never pass the end.
+                self.store.syncer.sync(segment)
+        gone = [s for s in self.segments if s.info.sealed and s.info.end_offset <= start_offset]
+        self._list(self.segments[len(gone) :], start_offset=start_offset)
+        self.start_offset = start_offset
+        for segment in gone:
+            self.store.remove(segment)
+
+    def replace(self, old: list[Segment], draft: Segment) -> None:
+        """Put a synced draft in the place of the sealed segments whose offsets it covers."""
+        if any(segment.retired for segment in old):
+            self.store.remove(draft)
+            raise SegmentGoneError
+        at = self.segments.index(old[0])
+        try:
+            self._list([*self.segments[:at], draft, *self.segments[at + len(old) :]])
+        except OSError as cause:
+            if cause.errno in NO_SPACE:  # After any other failure, the manifest may list it.
+                self.store.remove(draft)
+            raise
+        for segment in old:
+            self.store.remove(segment)
+        self.store.promote(draft)
+
+    def note_compacted(self, offset: int, tombstones: list[tuple[int, int]]) -> None:
+        self._list(self.segments, compacted_offset=offset, tombstones=tombstones)
+
+    def close(self) -> None:
+        if self._flusher:
+            self._flusher.cancel()
+        if self.deleted:
+            for segment in self.segments:
+                segment.retire()
+        elif self.open_segment:
+            self.store.finish(self.open_segment)
+
+    # Reading
+
+    async def search(self, segment: Segment, look: Callable[[SegmentReader], Found]) -> Found:
+        try:
+            return await self.store.search(segment, look)
+        except OSError as cause:
+            raise self._disk_error(cause, "read") from None
+
+    async def runs(self, segment: Segment, max_bytes: int) -> AsyncIterator[Run]:
+        """All that is in the segment now, intact or lost, from its start."""
+        at, stop = Mark(0, segment.info.base_offset), segment.info.end_offset
+        while at.offset < stop:
+            run = await self.search(segment, methodcaller("step", at, stop, max_bytes))
+            if run.data is None:
+                self._note_lost(run)
+            yield run
+            at = run.end
+
+    def _note_lost(self, run: Run) -> None:
+        last = run.end.offset - 1
+        if last not in self._lost and len(self._lost) < _MAX_LOST_RANGES:
+            self._lost[last] = run.start.offset
+            _log.error("offsets %d to %d of %s are lost", run.start.offset, last, self)
+
+    async def _read(self, offset: int, max_bytes: int) -> Read:
+        if offset < self.start_offset:
+            return Read(self._part(self.start_offset, "trimmed"))
+        after = bisect_right(self.segments, offset, key=lambda each: each.info.base_offset)
+        segment = self.segments[after - 1]
+        stop = min(self.released_offset, segment.info.end_offset)
+        try:
+            run = await self.search(segment, lambda reader: reader.run_at(offset, stop, max_bytes))
+        except SegmentGoneError:
+            self.check_offset(offset)
+            return await self._read(offset, max_bytes)
+        if run.data is None:
+            self._note_lost(run)
+            return Read(self._part(min(run.end.offset, stop), "lost"))
+        return Read(self._part(run.end.offset), run.data, self.store.shareable(segment, run))
+
+    async def offset_at(self, timestamp_ms: int, inflater: Inflater) -> int | None:
+        since, start, end = max(timestamp_ms, layout.NULL), self.start_offset, self.released_offset
+
+        def look(reader: SegmentReader) -> int | None:
+            for run in reader.batches_since(since, start, min(end, segment.info.end_offset)):
+                assert run.data
+                offset = first_offset_since(inflater.inflate(run.data), since, start)
+                if offset != layout.NULL:
+                    return offset
+            return None
+
+        self.check_offset(start)
+        try:
+            for segment in self.segments:
+                if segment.info.max_timestamp_ms >= since:
+                    found = await self.search(segment, look)
+                    if found is not None:
+                        return found
+        except SegmentGoneError:
+            return await self.offset_at(timestamp_ms, inflater)
+        return None

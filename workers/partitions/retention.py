@@ -1,0 +1,22 @@
+"""Which segments a topic's retention settings let go.
+
+Age counts from a segment's last write, by the broker's clock. Records' own timestamps play no part,
+so neither a wrong clock in a producer nor a backfill of old events can shorten or lengthen it.
+"""
+
+from workers.api.setting_kinds import UNLIMITED
+from workers.api.topics import TopicSettings
+from workers.wal.manifest import SegmentInfo
+
+
+def start_offset(segments: list[SegmentInfo], settings: TopicSettings, now_ms: int) -> int:
+    """The offset below which nothing has to be kept."""
+    offset, left_bytes = 0, sum(info.size for info in segments)
+    for info in segments if settings.expires else ():
+        left_bytes -= info.size
+        too_old = UNLIMITED != settings.retention_ms <= now_ms - info.written_ms
+        too_much = UNLIMITED != settings.retention_bytes <= left_bytes
+        if not (too_old or too_much):
+            break
+        offset = info.end_offset
+    return offset
