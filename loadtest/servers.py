@@ -27,6 +27,7 @@ _PACKAGES = {
     "redis-server": _Package("conda-forge", "redis-server"),
     "redis-benchmark": _Package("conda-forge", "redis-server"),
     "nats-server": _Package("debian", "nats-server"),
+    "strace": _Package("debian", "strace"),
 }
 
 

@@ -34,6 +34,8 @@ _STRAGGLER_SECONDS = 0.05
 """How long a fetch that has news waits for its other workers."""
 _INFO_SECONDS = 1.0
 _MAPPINGS = 64
+_LENT_PER_REPLY = 16
+"""More mapped ranges than this are copied, since each holds a descriptor until it is sent."""
 
 
 class _Share(NamedTuple):
@@ -233,13 +235,15 @@ class Front:
         try:
             if payloads:
                 call.account.check_reading()
-                kept = [self._keep(payload) for payload in payloads]
+                kept = [
+                    self._keep(each, lend=n < _LENT_PER_REPLY) for n, each in enumerate(payloads)
+                ]
         except TailraceError as error:  # Only a fetch has payloads, and it can be asked again.
             body = wire.Error.of(error)
         call.absorb(indexes, body, kept)
         self._progress(call)
 
-    def _keep(self, payload: memoryview | Extent) -> memoryview:
+    def _keep(self, payload: memoryview | Extent, *, lend: bool) -> memoryview:
         """Return the payload in memory that outlives the ring's."""
         if isinstance(payload, memoryview):
             return memoryview(bytes(payload))
@@ -249,7 +253,7 @@ class Front:
             raise BrokerUnavailableError(f"cannot map a segment: {cause}") from None
         if len(view) < payload.length:
             raise BrokerUnavailableError(f"{payload.path} has become shorter")
-        return view
+        return view if lend else memoryview(bytes(view))
 
 
 def _check_payloads(request: wire.Request, payloads: list[memoryview]) -> None:

@@ -174,3 +174,11 @@ def test_extreme_but_well_formed_requests_are_answered(raw, topic):
     found = raw.call("get_offsets", parts=[part | {"timestamp_ms": ms} for ms in (most, -most - 1)])
     assert [each["offset"] for each in found["parts"]] == [None, 0]
     assert raw.produce(topic, GOOD, partition=most)["error"]["code"] == "unknown_partition"
+
+
+def test_a_request_of_many_bombs_is_not_inflated_to_its_end(raw, topic):
+    bomb = compressed(4, cramjam.zstd.compress(bytes(20 * MIB)))
+    parts = [{"topic": topic, "partition": 0}] * 1000
+    reply = raw.call("produce", *[bomb] * 1000, parts=parts, format="batch")
+    codes = [part["error"]["code"] for part in reply["parts"]]
+    assert codes == ["record_too_large"] * 4 + ["overloaded"] * 996

@@ -258,3 +258,12 @@ def test_bench_reports_its_figures_and_leaves_no_topic(url, admin):
     figures = json.loads(cli("bench", "--url", url, "--records", 300, "--json").stdout)
     assert figures["records_per_second"].keys() == {"send_many", "send", "consume"}
     assert admin.list_topics() == before
+
+
+def test_produce_stores_everything_though_nobody_reads_its_messages(url, topic):
+    unread, stderr = os.pipe()
+    os.close(unread)
+    command = [TAILRACE, "produce", topic, "--url", url]
+    assert subprocess.run(command, input=b"a\r\n\nb\n", stderr=stderr, timeout=100).returncode == 0
+    os.close(stderr)
+    assert len(values(url, topic)) == 3

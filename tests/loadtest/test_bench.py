@@ -7,12 +7,14 @@ from loadtest.bench import harness
 from loadtest.bench.__main__ import SUITES
 from tuning import trials
 
+REDIS = ["redis-server", "redis-benchmark"]
+PROGRAMS = {"bulk": [*REDIS, "nats-server"], "compaction": REDIS, "partitions": ["strace"]}
+
 
 @pytest.mark.parametrize("name", SUITES)
 def test_each_suite_fills_its_rows(name, need):
-    if name == "bulk":
-        for program in ("redis-server", "redis-benchmark", "nats-server"):
-            need(program)
+    for program in PROGRAMS.get(name, ()):
+        need(program)
     rows = list(harness.run(SUITES[name], rounds=1, scale=0.005))
     assert [cells[0] for cells in rows] == [row.title for row in SUITES[name].rows]
 

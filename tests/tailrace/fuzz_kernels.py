@@ -16,6 +16,8 @@ from tailrace._records.unpacker import Unpacker
 from tailrace._records.walk import walk_batches
 from workers.admission import Admission
 from workers.api.topics import TopicSettings
+from workers.compaction.key_map import SHARES, KeyMap
+from workers.compaction.rewrite import keep_live
 from workers.wal import index_kernels
 from workers.wal.damage import find_next_batch
 
@@ -55,12 +57,20 @@ def decode(batch, inflater, max_bytes):
     return found
 
 
+def compact(batch, keys, dice):
+    bits, out = bytearray(dice.randbytes(2)), bytearray(2 * len(batch) + layout.HEADER_BYTES)
+    keys.begin(0, SHARES)
+    keys.slots[:] = bytes(len(keys.slots))
+    keys.note(bytes(batch) * 2, 0, 16, bits, dirty=True)
+    keep_live(batch, 0, bits, dice.randrange(3), -dice.randrange(2), out)
+
+
 def main(iterations):
     with pytest.raises(IndexError):  # Else this run could find nothing.
         encode.seal_batch(bytearray(20), 0, 0, 0)
     dice, outcomes = random.Random(3), collections.Counter()
     builder, inflater, settings = BatchBuilder(), Inflater(), TopicSettings(max_message_bytes=4096)
-    admission = Admission(inflater)
+    admission, keys = Admission(inflater), KeyMap(1024, 3)
 
     def attempt(name, function, *arguments):
         try:
@@ -73,18 +83,20 @@ def main(iterations):
 
     for _ in range(iterations):
         rows = msgpack.packb(some_rows(dice))
+        admission.begin_request()
         attempt("routed", builder.build, mutated(dice, rows), 0, dice.randint(1, 5), 0, 150)
         batch = compress(builder.build_one(rows, 0), dice.choice(layout.CODECS[1:]))
         batch = mutated(dice, batch if dice.random() < 0.3 else builder.build_one(rows, 0))
         if len(batch) >= layout.HEADER_BYTES:
             if dice.random() < 0.9:  # Get past the CRC.
                 builder.seal(batch, -1, -1, -1)
-            validate.check_records(batch)
-            validate.first_offset_since(batch, 5)
+            validate.check_records(batch, dice.randrange(2))
+            validate.first_offset_since(batch, 5, 1)
         attempt("decode", decode, batch, inflater, dice.choice([1, 60, 4096]))
         for form, payload in (("batch", batch), ("records", mutated(dice, rows))):
             if admitted := attempt(form, admission.admit, memoryview(payload), form, "t", settings):
                 layout.stamp(admitted[0], 0, 1)
+                compact(inflater.inflate(admitted[0]), keys, dice)
                 # What is let in can be read by every consumer.
                 assert len(decode(admitted[0], inflater, 100)) == admitted[1].records
         log = mutated(dice, batch + batch + struct.pack(">q", 3) + batch[8:])

@@ -5,7 +5,7 @@ import pytest
 
 import tailrace
 from tailrace import aio
-from tests.support import Raw, python, values
+from tests.support import Raw, produce, python, values
 
 
 def run(test):
@@ -116,3 +116,22 @@ async def main(url, topic):
 asyncio.run(main(*sys.argv[1:]))
 """
     assert python(code, url, topic) == "1 {False}\n"
+
+
+@run
+async def test_resume_wakes_a_loop_that_waits_in_another_task(url, topic):
+    produce(url, topic, [b"v"])
+    async with aio.Consumer(url, topic, timeout=0.2) as consumer:
+        consumer.pause(topic)
+        first = asyncio.ensure_future(anext(aiter(consumer)))
+        assert not (await asyncio.wait([first], timeout=0.3))[0]
+        consumer.resume(topic)
+        assert (await first).offset == 0
+
+
+@run
+async def test_a_receipt_that_is_awaited_during_close_gets_its_ack(url, topic):
+    async with aio.Producer(url) as producer:
+        receipts = [await producer.send(topic, b"v") for _ in range(20)]
+        waiting = asyncio.gather(*receipts)
+    assert [ack.offset for ack in await waiting] == list(range(20))

@@ -1,5 +1,6 @@
 import itertools
 import threading
+import time
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -35,6 +36,8 @@ def test_start_is_resolved_on_entry(url, hundred):
         ({"start": 101}, tailrace.OffsetOutOfRangeError),
         ({"start": -1}, tailrace.InvalidArgumentError),
         ({"start": "newest"}, tailrace.InvalidArgumentError),
+        ({"assign": {"t": 0}}, tailrace.InvalidArgumentError),
+        ({"on_gap": 5}, tailrace.InvalidArgumentError),
         ({"start": datetime(2026, 1, 1)}, tailrace.InvalidArgumentError),
         ({"assign": {"missing": [0]}}, tailrace.UnknownTopicError),
     ],
@@ -197,3 +200,54 @@ def test_clients_carry_on_through_a_restart(tailrace_broker, kill):
         tailrace_broker.restart(kill=kill)
         producer.send_many("t", [b"2", b"3"]).result()
         assert [record.value for record in consumer.poll()] == [b"2", b"3"]
+
+
+def test_one_workers_backlog_does_not_hide_anothers_new_records(url, admin, topic):
+    admin.create_topic(topic, partitions=2)
+    produce(url, topic, [bytes(1000)] * 30_000, partition=0)
+    with tailrace.Consumer(url, topic, fetch_bytes=1) as consumer:
+        consumer.poll()
+        produce(url, topic, [b"new"], partition=1)
+        partitions = []
+        while 1 not in partitions:
+            time.sleep(0.01)  # A slow application.
+            partitions += [record.partition for record in consumer.poll(max_records=200)]
+    assert len(partitions) < 25_000
+
+
+def test_an_interrupted_poll_hands_out_nothing_and_skips_nothing(url, topic, monkeypatch):
+    produce(url, topic, [bytes(1000)] * 2000)
+    with tailrace.Consumer(url, topic) as consumer:
+        real, calls = consumer._core.take, itertools.count()
+
+        def take():
+            if next(calls) == 1:
+                raise KeyboardInterrupt
+            return real()
+
+        monkeypatch.setattr(consumer._core, "take", take)
+        with pytest.raises(KeyboardInterrupt):
+            consumer.poll()
+        assert consumer.position(topic, 0) == 0
+        assert consumer.poll()[0].offset == 0
+
+
+def test_a_deleted_topic_is_reported_once_and_the_others_go_on(url, admin, hundred):
+    produce(url, doomed := f"{hundred}b", [b"v"])
+    with tailrace.Consumer(url, hundred, doomed, start="latest") as consumer:
+        admin.delete_topic(doomed)
+        with pytest.raises(tailrace.UnknownTopicError, match=doomed):
+            consumer.poll(0)
+        produce(url, hundred, [b"new"])
+        assert [record.value for record in consumer.poll()] == [b"new"]
+
+
+def test_a_broker_that_comes_back_with_other_data_is_noticed(tailrace_broker):
+    url = tailrace_broker.url
+    produce(url, "t", numbers(5))
+    with tailrace.Consumer(url, "t", start="latest") as consumer:
+        tailrace_broker.close()
+        with tailrace.EmbeddedBroker(listen=url):
+            produce(url, "t", numbers(8))
+            with pytest.raises(tailrace.UnknownTopicError):
+                consumer.poll()

@@ -11,7 +11,7 @@ from tailrace._client.session import Session
 from tailrace._errors import NotOwnerError, OutOfSequenceError, OverloadedError
 from tailrace._records import layout
 from tests.tailrace.test_kernels import unpacked
-from workers.sequences import Sequences
+from workers.partitions.sequences import Sequences
 
 URLS = ["tcp://a:1", "tcp://b:1"]
 
@@ -56,7 +56,7 @@ class Cluster:
         if fate == "refuse":
             return wire.Error.of(OverloadedError("busy"))
         if isinstance(request, wire.GetMetadata):
-            topic = wire.TopicMetadata("t", 1, [(self.owner, 0)], {"max_message_bytes": 1000})
+            topic = wire.TopicMetadata("t", 1, [(self.owner, 0)], {}, 1000)
             return wire.Metadata(self.version, list(enumerate(URLS)), [topic])
         self.produced_at.append(url)
         return wire.Produced([self.append(url, batch) for batch in payloads])

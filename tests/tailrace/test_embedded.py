@@ -84,3 +84,16 @@ tailrace.Admin(sys.argv[1]).list_topics()
 print("numpy" in sys.modules)
 """
     assert python(code, url) == "False\n"
+
+
+def test_a_forked_childs_exit_leaves_the_broker_and_its_folder_alone():
+    code = """
+import os, sys, tailrace
+with tailrace.EmbeddedBroker() as broker:
+    if os.fork() == 0:
+        sys.exit()
+    os.wait()
+    with tailrace.Producer(broker.url) as producer:
+        print(producer.send("t", b"v").result().offset)
+"""
+    assert python(code) == "0\n"

@@ -37,7 +37,7 @@ class TestBatch:
         assert [each.partition for each in built] == [0, 1, 2, 3]
 
     def test_validate(self, benchmark):
-        assert benchmark(validate.check_records, BATCH) == (0, COUNT, 1, 100)
+        assert benchmark(validate.check_records, BATCH, False) == (0, COUNT, 1, 100)
 
     def test_decode(self, benchmark):
         inflater = Inflater()

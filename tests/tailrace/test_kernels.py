@@ -76,7 +76,7 @@ def test_kafka_python_reads_what_we_encode(some_rows):
 @given(rows, st.sampled_from([1, 100, 1 << 20]), st.integers(0, 3))
 def test_we_validate_and_decode_what_kafka_python_encodes(some_rows, max_bytes, skipped):
     batch = kafka_batch(some_rows)
-    problem, count, latest, _ = validate.check_records(batch)
+    problem, count, latest, _ = validate.check_records(batch, False)
     assert (problem, count, latest) == (0, len(some_rows), max(row[0] for row in some_rows))
     expected = [
         ("t", 3, offset, ms, key, value, tuple(headers) or None)
@@ -116,7 +116,7 @@ def test_a_header_name_passes_only_if_python_can_decode_it(name):
     batch = kafka_batch([(0, None, None, [("#" * len(name), None)])])
     batch = batch[: -len(name) - 1] + name + batch[-1:]
     decodes = name.decode(errors="ignore").encode() == name
-    assert validate.check_records(batch)[0] == (0 if decodes else validate.BAD_HEADER_NAME)
+    assert validate.check_records(batch, False)[0] == (0 if decodes else validate.BAD_HEADER_NAME)
 
 
 @pytest.mark.parametrize(
@@ -127,7 +127,7 @@ def test_overlong_forms_and_surrogates_are_no_header_names(name):
     batch = kafka_batch([(0, None, None, [("#" * len(name), None)])]).replace(
         b"#" * len(name), name
     )
-    assert validate.check_records(batch)[0] == validate.BAD_HEADER_NAME
+    assert validate.check_records(batch, False)[0] == validate.BAD_HEADER_NAME
 
 
 @pytest.mark.parametrize(

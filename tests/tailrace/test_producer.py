@@ -1,3 +1,5 @@
+import itertools
+import sys
 import threading
 import time
 import zlib
@@ -310,3 +312,39 @@ with tailrace.Producer(url) as producer, tailrace.Consumer(url, topic) as consum
 def test_wrong_options_are_refused(options, nowhere):
     with pytest.raises(tailrace.InvalidArgumentError):
         tailrace.Producer(**{"url": nowhere, **options})
+
+
+def test_ctrl_c_at_any_line_leaves_the_producer_working_and_in_order(url, admin, topic):
+    def interrupt_at(line):
+        left = itertools.count(line, -1)
+
+        def trace(frame, event, _):
+            in_core = frame.f_code.co_filename.endswith(("delivery.py", "client/producer.py"))
+            if in_core and event == "line" and next(left) == 0:
+                raise KeyboardInterrupt
+            return trace if in_core else None
+
+        return trace
+
+    admin.create_topic(topic, flush_messages=10**6)
+    interrupts, expected = 0, []
+    with tailrace.Producer(url, linger=10, delivery_timeout=30) as producer:
+        for line in range(400):
+            producer.send(topic, b"%d" % (2 * line))
+            sys.settrace(interrupt_at(line))
+            try:
+                producer.flush()
+            except KeyboardInterrupt:
+                interrupts += 1
+            finally:
+                sys.settrace(None)
+            producer.send(topic, b"%d" % (2 * line + 1)).result()
+            expected += [2 * line, 2 * line + 1]
+    assert 100 < interrupts < 400
+    assert list(dict.fromkeys(map(int, values(url, topic)))) == expected
+
+
+def test_small_records_pass_after_max_message_bytes_is_lowered(url, admin, topic, producer):
+    producer.send(topic, b"v").result()
+    admin.alter_topic(topic, max_message_bytes=1000)
+    assert producer.send_many(topic, [bytes(100)] * 5000).result().count == 5000

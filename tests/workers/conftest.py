@@ -1,4 +1,6 @@
 import os
+import time
+import types
 
 import pytest
 
@@ -16,6 +18,14 @@ def open_log(request, tmp_path):
     yield make
     for log in opened:
         log.crash()
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """The wall clock, which stands still until `clock.seconds` is changed."""
+    frozen = types.SimpleNamespace(seconds=time.time())
+    monkeypatch.setattr(time, "time", lambda: frozen.seconds)
+    return frozen
 
 
 @pytest.fixture

@@ -6,22 +6,28 @@ import msgpack
 
 from tailrace import Gap
 from tailrace import _wire as wire
-from tailrace._records.compression import Inflater
+from tailrace._records.builder import BatchBuilder
+from tailrace._records.compression import Inflater, compress
 from tests.tailrace.test_kernels import unpacked
 from workers import catalog
 from workers.admission import Admission
 from workers.api.data_directory import DataDirectory
 from workers.api.settings import BrokerSettings
 from workers.api.topics import Catalog, Topic
-from workers.owned import OwnedPartitions
+from workers.partitions.owned import OwnedPartitions
+from workers.upkeep import Upkeep
+
+_BUILDER = BatchBuilder()
 
 
 class Log:
-    def __init__(self, root, mode="zero-copy-wal", partitions=1, **settings):
+    def __init__(self, root, mode="zero-copy-wal", partitions=1, broker=None, **settings):
         self.directory = DataDirectory(root)
         catalog.prepare(self.directory)
         self.folder = self.directory.partition("t", 0)
-        self._broker = BrokerSettings(data_directory=str(root), workers=1, storage_mode=mode)
+        self._broker = BrokerSettings(
+            data_directory=str(root), workers=1, storage_mode=mode, **broker or {}
+        )
         self._catalog = Catalog(1, {"t": Topic("t", 1, partitions, settings)})
         self._inflater = Inflater()
         self._admission = Admission(self._inflater)
@@ -31,7 +37,33 @@ class Log:
     def open(self):
         self._runner = asyncio.Runner()
         self.owned = OwnedPartitions(self._broker, 0, self._catalog)
+        self.upkeep = Upkeep(self.owned, self._broker)
         self.call(self.owned.recover)
+
+    def alter(self, **changes):
+        old = self._catalog.topics["t"]
+        topics = {"t": Topic("t", 1, old.partitions, old.settings | changes)}
+        self._catalog = Catalog(self._catalog.version + 1, topics)
+        self.call(self.owned.apply, self._catalog)
+
+    def check(self):
+        """Apply retention, and finish any compaction that is due."""
+
+        async def check_and_wait():
+            await self.upkeep.check()
+            await asyncio.gather(*self.upkeep.cleaner._jobs.values())
+
+        self.run(check_and_wait())
+
+    def compact(self, number=0):
+        async def until_done(partition):
+            while job := self.upkeep.cleaner.demand(partition, partition.released_offset):
+                await job
+
+        self.run(until_done(self.partition(number)))
+
+    def trim(self, before_offset):
+        self.call(self.partition().delete_records, before_offset)
 
     def run(self, coroutine):
         return self._runner.run(coroutine)
@@ -45,7 +77,7 @@ class Log:
     def crash(self):
         """Drop all that is in memory, as SIGKILL would. What was written stays, synced or not."""
         self._runner.close()
-        files = self.owned._store._files
+        files = self.owned.store._files
         for file in list(files._open):
             files.close(file)
 
@@ -56,13 +88,14 @@ class Log:
     def partition(self, number=0):
         return self.owned.get(wire.Part("t", number, 1))
 
-    def write(self, rows, number=0):
+    def write(self, rows, number=0, codec=None):
         """Append one batch, without ending the round."""
         partition = self.partition(number)
-        payload = memoryview(msgpack.packb(rows))
-        offset = partition.append(
-            *self._admission.admit(payload, "records", "t", partition.settings)
-        )
+        self._admission.begin_request()
+        payload = _BUILDER.build_one(msgpack.packb(rows), 1)
+        payload = compress(payload, codec) if codec else payload
+        _BUILDER.seal(payload, -1, -1, -1)
+        offset = partition.append(*self._admission.admit(payload, "batch", "t", partition.settings))
         partition.when_released(
             partition.written_offset, lambda error: self.acks.append(error or offset)
         )
@@ -72,8 +105,8 @@ class Log:
     def commit(self):
         self.call(self.owned.commit)
 
-    def append(self, rows, number=0):
-        offset = self.write(rows, number)
+    def append(self, rows, number=0, codec=None):
+        offset = self.write(rows, number, codec)
         self.commit()
         return offset
 

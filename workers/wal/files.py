@@ -38,7 +38,8 @@ def load_range(path: str, position: int, length: int) -> None:
 class OpenFiles:
     """Uses at most three quarters of the process's descriptors."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, writable: bool = True) -> None:
+        self._mode = os.O_RDWR if writable else os.O_RDONLY
         limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
         self.mappings = Mappings(min(limit // 8, 256))
         self._capacity = min(limit * 5 // 8, 8192)
@@ -51,7 +52,7 @@ class OpenFiles:
         if descriptor is None:
             if len(self._open) >= self._capacity:
                 os.close(self._open.popitem(last=False)[1])
-            descriptor = self._open[file] = os.open(file.path, os.O_RDWR | flags, PRIVATE_FILE)
+            descriptor = self._open[file] = os.open(file.path, self._mode | flags, PRIVATE_FILE)
         self._open.move_to_end(file)
         return descriptor
 

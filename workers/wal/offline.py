@@ -42,7 +42,7 @@ class OfflineLog:
 
     def runs(self) -> Iterator[tuple[Path, Run]]:
         """All that a reader would get, intact or lost, each with its file."""
-        files = OpenFiles()
+        files = OpenFiles(writable=False)
         for info in self._infos:
             segment = Segment(files, self._home, info, draft=True)
             if not segment.log.size():  # Else a compaction was cut short just before its rename.

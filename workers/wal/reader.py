@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from tailrace._limits import KIB
 from tailrace._records import layout
 from tailrace._records.walk import DAMAGED, walk_batches
 from workers.wal.damage import find_next_batch
@@ -11,6 +12,8 @@ from workers.wal.segment import Segment
 from workers.wal.watermark import Mark
 
 NO_LIMIT = 2**62
+SMALLEST_MAPPED_BYTES = 64 * KIB
+"""Less than this is cheaper to copy than to map."""
 
 
 class Run(NamedTuple):
@@ -28,7 +31,12 @@ class SegmentReader:
 
     def __init__(self, segment: Segment, *, mapped: bool) -> None:
         self._segment = segment
-        self._read = segment.log.view if mapped else segment.log.read
+        self._mapped = mapped
+
+    def _read(self, position: int, length: int) -> memoryview:
+        log = self._segment.log
+        mapped = self._mapped and length >= SMALLEST_MAPPED_BYTES
+        return log.view(position, length) if mapped else log.read(position, length)
 
     def intact(self, start: Mark, stop: Mark, max_bytes: int) -> Run:
         """The intact batches from `start` that lie below `stop`. There may be none."""

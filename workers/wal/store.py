@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from tailrace._errors import StorageError
-from tailrace._limits import KIB, MIB
+from tailrace._limits import MIB
 from tailrace._records.layout import BatchHeader
 from workers.api.data_directory import DataDirectory
 from workers.api.extents import Extent
@@ -18,15 +18,13 @@ from workers.wal.files import ColdError, OpenFiles, load_range
 from workers.wal.folders import Folders
 from workers.wal.index import IndexDamagedError
 from workers.wal.manifest import Home, SegmentInfo
-from workers.wal.reader import Run, SegmentReader
+from workers.wal.reader import SMALLEST_MAPPED_BYTES, Run, SegmentReader
 from workers.wal.recovery import recover
 from workers.wal.segment import Segment
 from workers.wal.syncing import Syncer
 
 Found = TypeVar("Found")
 
-_SMALLEST_EXTENT_BYTES = 64 * KIB
-"""Less than this is cheaper to copy than to map."""
 _COLD_TRIES = 8
 """After loading this many ranges for one search, read the rest in the round."""
 _log = logging.getLogger(__name__)
@@ -125,9 +123,11 @@ class SegmentStore:
     def shareable(self, segment: Segment, run: Run) -> memoryview | Extent:
         """The cheapest form in which a front can take an intact run."""
         assert run.data
-        if self._mapped and len(run.data) >= _SMALLEST_EXTENT_BYTES:
+        if not self._mapped:
+            return run.data
+        if len(run.data) >= SMALLEST_MAPPED_BYTES:
             return segment.log.extent(run.start.position, len(run.data))
-        return run.data
+        return memoryview(bytes(run.data))  # A view would keep its mapping's descriptor open.
 
 
 async def _reindex(segment: Segment) -> None:

@@ -1,0 +1,214 @@
+"""Whether the storage engine's costs grow with the length of a log or the number of partitions."""
+
+import contextlib
+import random
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+import psutil
+import zmq
+
+import tailrace
+from loadtest import servers
+from loadtest.bench.footprint import own_megabytes
+from loadtest.bench.harness import Row, Sample, Suite, touch_memory
+from loadtest.bench.speed import RELAXED, SIZE, broker
+from tailrace import _wire as wire
+from tailrace._limits import GIB, KIB
+from tailrace._records.builder import BatchBuilder
+from tuning import trials
+
+_REPEATS = 7
+_SMALL_BATCH_RECORDS = 10
+
+
+@contextlib.contextmanager
+def _connected(url: str) -> Iterator["zmq.Socket[bytes]"]:
+    """Bare requests, for shapes that the Python clients would not make."""
+    with zmq.Context() as context, context.socket(zmq.DEALER) as socket:
+        socket.linger, socket.rcvtimeo = 0, 120_000
+        socket.connect(url)
+        yield socket
+
+
+def _call(
+    socket: "zmq.Socket[bytes]", request: wire.Request, *payloads: wire.Payload
+) -> wire.Reply:
+    socket.send_multipart([wire.encode_header(1, request), *payloads])
+    return wire.decode_reply(socket.recv_multipart(copy=False)[0].buffer)[1]
+
+
+def _random_reads(url: str, topic: str, records: int, count: int) -> float:
+    """Fetches a second, each of the one batch that holds a random offset."""
+    offsets = [random.randrange(records) for _ in range(count)]
+    with _connected(url) as socket:
+        started = time.perf_counter()
+        for offset in offsets:
+            reply = _call(
+                socket, wire.Fetch([wire.FetchPart(topic, 0, offset=offset)], 1, 0, "batch")
+            )
+            found = isinstance(reply, wire.Fetched) and reply.parts[0].next_offset > offset
+            trials.check_count("fetch", found, 1)
+        return count / (time.perf_counter() - started)
+
+
+def _long_logs(scale: float) -> Iterator[Sample]:
+    with broker() as short, broker() as long:
+        logs = {"1 GB": (short, int(1e6 * scale)), "10 GB": (long, int(1e7 * scale))}
+        for running, records in logs.values():
+            with tailrace.Admin(running.url) as admin:
+                admin.create_topic("t")
+            trials.send_many(running.url, "t", records, 1000)
+        for _ in range(_REPEATS if scale >= 1 else 1):
+            for name, (running, records) in logs.items():
+                yield (
+                    f"read {name}",
+                    _random_reads(running.url, "t", records, 10 + int(2000 * scale)),
+                )
+            for name, (running, _) in logs.items():
+                touch_memory(GIB * scale / 2)
+                yield (
+                    f"append {name}",
+                    trials.send_many(running.url, "t", int(1e6 * scale), SIZE) / 1e6,
+                )
+                started = time.perf_counter()
+                running.restart(kill=True)
+                yield f"restart {name}", time.perf_counter() - started
+
+
+def _small_batches(url: str, topic: str, partitions: int, batches: int, rounds: int) -> float:
+    """Records a second. Each request is answered before the next, so each is one round."""
+    batch = BatchBuilder().build_one(
+        msgspec.msgpack.encode([bytes(SIZE)] * _SMALL_BATCH_RECORDS), 1
+    )
+    request = wire.Produce([wire.Part(topic, n % partitions) for n in range(batches)], "batch")
+    before = trials.stored(url, topic)
+    with _connected(url) as socket:
+        started = time.perf_counter()
+        for _ in range(rounds):
+            _call(socket, request, *[batch] * batches)
+        seconds = time.perf_counter() - started
+    records = rounds * batches * _SMALL_BATCH_RECORDS
+    trials.check_count("produce", trials.stored(url, topic) - before, records)
+    return records / seconds
+
+
+@contextlib.contextmanager
+def _counting_syncs(pid: int) -> Iterator[list[str]]:
+    """Once the block has ended, the list has a line for each sync by any thread of the process."""
+    calls: list[str] = []
+    command = [servers.find("strace"), "-f", "-p", str(pid), "-e", "trace=fsync,fdatasync,syncfs"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as strace:
+        assert strace.stderr
+        if "attached" not in (greeting := strace.stderr.readline()):
+            raise servers.MissingServerError(f"strace cannot attach; run this as root: {greeting}")
+        try:
+            yield calls
+        finally:
+            strace.send_signal(signal.SIGINT)
+        calls += [line for line in strace.stderr if "sync(" in line or "syncfs(" in line]
+
+
+def _partitions(scale: float) -> Iterator[Sample]:
+    many, rounds = max(8, int(1000 * scale)), max(3, int(100 * scale))
+    with broker(workers="1") as running, tailrace.Admin(url := running.url) as admin:
+        for partitions in (4, many):
+            with trials.scratch_topic(url, partitions) as topic:
+                _small_batches(url, topic, partitions, many, 1)  # Each partition gets its files.
+                touch_memory(GIB * scale)
+                rate = _small_batches(url, topic, partitions, many, rounds) / 1e6
+                yield "on many" if partitions == many else "on 4 partitions", rate
+                if partitions == many:
+                    with _counting_syncs(admin.info().workers[0].pid or 0) as syncs:
+                        _small_batches(url, topic, partitions, many, rounds)
+                    yield "syncs", len(syncs) / rounds
+
+
+def _disk_bytes(folder: str) -> int:
+    return sum(path.stat().st_blocks * 512 for path in Path(folder).glob("**/*"))
+
+
+def _wide_topic(scale: float) -> Iterator[Sample]:
+    count, port = int(10_000 * scale), servers.free_port()
+    url, program = f"tcp://127.0.0.1:{port}", str(Path(sys.executable).with_name("tailrace"))
+    with tempfile.TemporaryDirectory() as folder:
+        serve = [program, "serve", "--data-dir", folder, "--listen", url, "--workers", "1"]
+        with (
+            servers.running(["prlimit", "--nofile=1024:1024", *serve], port),
+            tailrace.Admin(url) as admin,
+        ):
+            admin.create_topic("first")
+            worker = psutil.Process(admin.info().workers[0].pid)
+            memory, disk = own_megabytes(worker), _disk_bytes(folder)
+            admin.create_topic("t", partitions=count)
+            trials.check_count("empty", trials.stored(url, "t"), 0)
+            yield "empty memory", (own_megabytes(worker) - memory) * 1e6 / KIB / count
+            yield "empty disk", (_disk_bytes(folder) - disk) / KIB / count
+            started = time.perf_counter()
+            with tailrace.Producer(url) as producer:
+                for partition in range(count):
+                    producer.send("t", bytes(SIZE), partition=partition)
+            trials.consume(url, "t", count)
+            yield "first use", time.perf_counter() - started
+            yield "descriptors", worker.num_fds()
+            worker.parent().terminate()  # type: ignore[union-attr]
+            worker.wait(120)
+
+
+def _ephemeral(scale: float) -> Iterator[Sample]:
+    with broker() as running:
+        for name, settings in {
+            "ephemeral": {"cleanup_policy": "ephemeral"},
+            "durable, relaxed": {"flush_messages": str(RELAXED)},
+        }.items():
+            with trials.scratch_topic(running.url, 1, **settings) as topic:
+                touch_memory(GIB * scale)
+                yield name, trials.send_many(running.url, topic, int(5e6 * scale), SIZE) / 1e6
+
+
+SUITES = {
+    "length": Suite(
+        _long_logs,
+        [
+            Row(
+                "Append to a 10 GB log, synced", "M/s", "append 10 GB", "append 1 GB", at_least=0.9
+            ),
+            Row("Random read in it, cached", "/s", "read 10 GB", "read 1 GB", at_least=0.9),
+            Row("Restart after SIGKILL", "s", "restart 10 GB", "restart 1 GB", at_most=1.5),
+        ],
+        rounds=1,
+    ),
+    "partitions": Suite(
+        _partitions,
+        [
+            Row(
+                "Batches of 10 over 1,000 partitions, synced",
+                "M/s",
+                "on many",
+                "on 4 partitions",
+                at_least=0.5,
+            ),
+            Row("the same: syncs", "a round", "syncs", at_most=2),
+        ],
+        rounds=3,
+    ),
+    "wide": Suite(
+        _wide_topic,
+        [
+            Row("10,000 partitions: memory of an empty one", "KiB", "empty memory", at_most=64),
+            Row("the same: its disk", "KiB", "empty disk", at_most=64),
+            Row("the same: a first record into each, and back", "s", "first use"),
+            Row("the same: descriptors, of 1,024 allowed", "open", "descriptors", at_most=1024),
+        ],
+        rounds=1,
+    ),
+    "ephemeral": Suite(
+        _ephemeral, [Row("Ephemeral produce", "M/s", "ephemeral", "durable, relaxed", at_least=1)]
+    ),
+}

@@ -1,0 +1,193 @@
+"""`make torture`: traffic, while processes are killed at random. A checker accounts for every ack.
+
+The seed fixes the faults and the records, though not how they interleave.
+"""
+
+import contextlib
+import os
+import random
+import signal
+import tempfile
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+
+import click
+
+import tailrace
+from loadtest.servers import free_port
+from tailrace import Gap, Record
+from tailrace._values import SettingValue
+
+Place = tuple[str, int, int]
+"""Topic, partition and offset."""
+
+TOPICS: dict[str, dict[str, SettingValue]] = {
+    "kept": {"segment_bytes": 200_000},
+    "relaxed": {"segment_bytes": 200_000, "flush_messages": 1000},
+    "expiring": {"segment_bytes": 5000, "retention_ms": 300},
+    "compacted": {
+        "segment_bytes": 20_000,
+        "cleanup_policy": "compact",
+        "delete_retention_ms": 500,
+        "min_cleanable_dirty_ratio": 0.1,
+    },
+    "ephemeral": {"cleanup_policy": "ephemeral", "ephemeral_buffer_bytes": 100_000},
+}
+_ALLOWED_GAPS = {"expiring": "trimmed", "ephemeral": "evicted"}
+_PARTITIONS = 4
+_KEYS = 300
+_PATIENCE_SECONDS = 60
+
+
+@dataclass
+class Reading:
+    """All that one consumer was handed, in order."""
+
+    events: list[Record | Gap] = field(default_factory=list)
+
+
+def check(
+    acked: dict[Place, tuple[bytes, bytes | None]], readings: Iterable[Reading], final: Reading
+) -> list[str]:
+    """Return each broken promise. `final` is one of the readings, made after all had stopped."""
+    problems = []
+    for reading in readings:
+        seen, gaps = set(), defaultdict(list)
+        next_offsets: dict[tuple[str, int], int] = {}
+        for event in reading.events:
+            where = event.topic, event.partition
+            first, last = (
+                (event.offset,) * 2
+                if isinstance(event, Record)
+                else (event.first_offset, event.last_offset)
+            )
+            expected = next_offsets.setdefault(where, 0)
+            if first < expected or (first > expected and event.topic != "compacted"):
+                problems.append(f"{where}: {first} came where {expected} was due")
+            next_offsets[where] = last + 1
+            if isinstance(event, Gap):
+                gaps[where].append(range(first, last + 1))
+                if event.reason != _ALLOWED_GAPS.get(event.topic):
+                    problems.append(str(event))
+                continue
+            seen.add((*where, first))
+            if acked.get((*where, first), (event.key, event.value)) != (event.key, event.value):
+                problems.append(f"{where}: offset {first} is not the record that was acknowledged")
+        for topic, partition, offset in acked.keys() - seen:
+            if topic != "compacted" and not any(offset in gap for gap in gaps[topic, partition]):
+                problems.append(f"{topic, partition}: offset {offset} is missing, with no gap")
+    latest = {
+        key: value for place, (key, value) in sorted(acked.items()) if place[0] == "compacted"
+    }
+    stored = {
+        e.key: e.value for e in final.events if isinstance(e, Record) and e.topic == "compacted"
+    }
+    return problems + [
+        f"key {key!r} has the wrong value" for key in latest if stored.get(key) != latest[key]
+    ]
+
+
+def _produce(
+    url: str, seed: int, stop: threading.Event
+) -> list[tuple[Place, tuple[bytes, bytes | None]]]:
+    dice = random.Random(seed)
+    sent: list[tuple[tailrace.Receipt, bytes, bytes | None]] = []
+    with tailrace.Producer(
+        url, buffer_bytes=500_000, compression=dice.choice([None, "lz4"])
+    ) as producer:
+        while not stop.wait(0.002):
+            for topic in dice.choices(list(TOPICS), k=dice.randrange(40)):
+                key = b"%d-%d" % (seed, dice.randrange(_KEYS))
+                value = None if dice.random() < 0.1 else b"%d." % len(sent) * dice.randrange(1, 30)
+                sent.append((producer.send(topic, value, key=key), key, value))
+    acks = ((receipt.result(), key, value) for receipt, key, value in sent)
+    return [((ack.topic, ack.partition, ack.offset), (key, value)) for ack, key, value in acks]
+
+
+def _read(url: str, stop: threading.Event) -> Reading:
+    reading = Reading()
+    with tailrace.Consumer(
+        url, *TOPICS, start=0, on_gap=reading.events.append, timeout=_PATIENCE_SECONDS
+    ) as consumer:
+        while not stop.is_set():
+            reading.events += consumer.poll(0.1)
+        for record in consumer.read_to_end():
+            reading.events.append(record)
+    return reading
+
+
+def run(seed: int, seconds: float) -> tuple[list[str], dict[str, int]]:
+    """Return the problems, and counts of what happened."""
+    dice, url = random.Random(seed), f"tcp://127.0.0.1:{free_port()}"
+    stop_writing, stop_reading = threading.Event(), threading.Event()
+    counts: dict[str, int] = defaultdict(int)
+    with contextlib.ExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory())
+
+        def start() -> tailrace.EmbeddedBroker:
+            mode, workers = dice.choice(["zero-copy-wal", "file"]), dice.randint(1, 3)
+            return tailrace.EmbeddedBroker(
+                folder,
+                listen=url,
+                workers=workers,
+                storage_mode=mode,
+                log_retention_check_interval_ms=50,
+            )
+
+        broker = start()
+        stack.callback(lambda: broker.close())
+        admin = stack.enter_context(tailrace.Admin(url, timeout=_PATIENCE_SECONDS))
+        for topic, settings in TOPICS.items():
+            admin.create_topic(topic, partitions=_PARTITIONS, exist_ok=False, **settings)
+        pool = stack.enter_context(ThreadPoolExecutor())
+        stack.callback(stop_reading.set)
+        stack.callback(stop_writing.set)
+        writers = [pool.submit(_produce, url, 2 * seed + n, stop_writing) for n in range(2)]
+        follower = pool.submit(_read, url, stop_reading)
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline:
+            time.sleep(dice.uniform(0.5, 2))
+            info = admin.info()
+            victim = dice.choice(["worker", "worker", "router", "supervisor", "clean stop"])
+            counts[victim] += 1
+            pids = {
+                "worker": dice.choice(info.workers).pid,
+                "router": info.router_pid,
+                "supervisor": info.pid,
+            }
+            if pid := pids.get(victim):
+                os.kill(pid, signal.SIGKILL)
+            if victim in ("supervisor", "clean stop"):
+                broker.close()
+                broker = start()
+        stop_writing.set()
+        all_acks = [each for writer in writers for each in writer.result()]
+        admin.compact("compacted")
+        stop_reading.set()
+        readings = [follower.result(), _read(url, stop_reading)]
+    acked = dict(all_acks)
+    counts["acks"] = len(all_acks)
+    counts["gaps"] = sum(isinstance(event, Gap) for each in readings for event in each.events)
+    reused = [f"{len(all_acks) - len(acked)} offsets were acknowledged twice"]
+    return reused * (len(acked) < len(all_acks)) + check(acked, readings, readings[-1]), counts
+
+
+@click.command()
+@click.option("--seed", type=int, default=1, show_default=True)
+@click.option("--runs", type=click.IntRange(1), default=10, show_default=True)
+@click.option("--seconds", type=click.FloatRange(1, 300), default=60.0, show_default=True)
+def main(seed: int, runs: int, seconds: float) -> None:
+    """Make runs with seeds from SEED up. Exit 1 at the first that breaks a promise."""
+    for number in range(seed, seed + runs):
+        problems, counts = run(number, seconds)
+        print(f"seed {number}: {dict(counts)}", flush=True)
+        if problems:
+            raise click.ClickException("\n".join([f"{len(problems)} problems", *problems[:20]]))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,29 @@
+import pytest
+
+from loadtest import torture
+from tailrace import Gap, Record
+
+
+def test_random_kills_under_traffic_break_no_promise():
+    problems, counts = torture.run(seed=1, seconds=20)
+    assert problems == []
+    assert min(counts["acks"], counts["gaps"]) > 0
+
+
+def record(offset, value=b"v", topic="kept"):
+    return Record(topic, 0, offset, 0, b"k", value)
+
+
+@pytest.mark.parametrize(
+    ("topic", "events", "says"),
+    [
+        ("kept", [record(0)], "missing"),
+        ("kept", [record(0), record(1, b"other")], "not the record"),
+        ("kept", [record(1), record(0)], "was due"),
+        ("kept", [record(0), Gap("kept", 0, 1, 1, "trimmed")], "are trimmed"),
+        ("compacted", [], "wrong value"),
+    ],
+)
+def test_the_checker_notices(topic, events, says):
+    acked, reading = {(topic, 0, n): (b"k", b"v") for n in range(2)}, torture.Reading(events)
+    assert says in " ".join(torture.check(acked, [reading], reading))
