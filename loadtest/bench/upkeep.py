@@ -112,6 +112,11 @@ def _disturbance(scale: float) -> Iterator[Sample]:
                 reader.stdout.readline()
                 yield "backfilling", _ack_p99(url, lambda: reader.poll() is None)
                 trials.check_count("backfill", int(reader.stdout.read()), count)
+        with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as busy:
+            try:
+                yield "crowded", _quiet_p99(url, 3 * scale)
+            finally:
+                busy.kill()
 
 
 SUITES = {
@@ -134,6 +139,7 @@ SUITES = {
         [
             Row("Synced ack p99 during compaction", "µs", "compacting", "quiet", at_most=3),
             Row("Synced ack p99 during a cold backfill", "µs", "backfilling", "quiet", at_most=3),
+            Row("the same, beside a process that only uses CPU", "µs", "crowded", "quiet"),
         ],
         rounds=3,
     ),
