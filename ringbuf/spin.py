@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable
 
 WINDOW_SECONDS = 0.0005
-_MAX_FAILURES = 4
+_MAX_FAILURES = 5
 _SKIP_FACTOR = 4
 
 

@@ -185,3 +185,11 @@ def test_damage_shows_keeps_tombstones_and_stops_no_other_partition(open_log):
     log.trim(2)
     log.compact()
     assert (log.read(2), log.partition().describe().problems) == ([(3, bytes(800))], [])
+
+
+def test_many_tiny_segments_and_a_full_map_come_to_an_end(open_log):
+    log = open_log(broker={"log_cleaner_memory_bytes": 4096}, segment_bytes=1, **COMPACT)
+    for n in [*range(120), 0]:
+        log.append([[b"v", b"%d" % n]])
+    log.compact()
+    assert [offset for offset, _ in log.read()] == list(range(1, 121))

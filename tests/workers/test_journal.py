@@ -2,6 +2,8 @@ import asyncio
 import errno
 import os
 
+import pytest
+
 from tailrace import Gap, StorageError
 from tests.workers.log import flip
 from workers.wal import syncing
@@ -111,3 +113,20 @@ def test_if_the_journal_fails_each_segment_is_synced_before_its_ack(open_log, mo
     write_round(log, b"a")
     assert log.acks == [0] * MANY
     assert sum(name.endswith(".log") for name in syncs) == MANY
+
+
+def test_after_a_failed_sync_journaled_records_are_not_called_lost(open_log, monkeypatch):
+    log = open_log(partitions=3, cleanup_policy="compact")
+    for number in range(3):
+        log.write([[b"a", b"k"]], number)
+    log.commit()
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fdatasync", failing(os.fdatasync, "/t/0/"))
+        log.append([[b"b", b"k"]])
+    log.files()[0].write_bytes(bytes(1000))  # What the disk has, once the cache is dropped.
+    for call in (log.read, log.compact):
+        with pytest.raises(StorageError, match="until a restart"):
+            call()
+    log.crash()
+    log.open()
+    assert log.read() == [(0, b"a")]

@@ -7,6 +7,7 @@ from tailrace import Gap, StorageError
 from tailrace._records import layout
 from tests.support import kafka_batch
 from tests.workers.log import batch_spans, flip
+from workers.api.topics import Catalog
 
 
 def fill(log, batches=40, size=3000):
@@ -152,3 +153,44 @@ def test_without_its_manifest_a_partition_refuses_and_deletes_nothing(open_log, 
         log.append([b"v"])
     assert log.append([b"v"], number=1) == 0
     assert log.files()[0].read_bytes() == before
+
+
+def test_segments_newer_than_a_restored_manifest_are_not_overwritten(open_log):
+    log = open_log(segment_bytes=1)
+    log.append([b"a"])
+    older = (log.folder / "manifest").read_bytes()
+    log.append([b"b"])
+    log.stop()
+    (log.folder / "manifest").write_bytes(older)
+    log.open()
+    with pytest.raises(StorageError, match="newer than its manifest"):
+        log.append([b"c"])
+    assert len(log.files()) == 2
+
+
+def test_a_damaged_or_missing_watermark_does_not_hide_loss(open_log):
+    log = open_log()
+    log.append([[b"a", None, 1]])
+    log.append([[b"b", None, 2]])
+    log.stop()
+    flip(log.files()[0], 65)
+    flip(log.folder / "watermark", 9)
+    log.open()
+    assert log.read() == [Gap("t", 0, 0, 0, "lost"), (1, b"b")]
+    assert log.offset_at(0) == 0
+    log.stop()
+    for path in (log.files()[0], log.folder / "watermark"):
+        path.unlink()
+    log.open()
+    with pytest.raises(StorageError, match="is missing"):
+        log.read()
+
+
+def test_deleting_a_topic_removes_a_partition_that_cannot_be_opened(open_log):
+    log = open_log()
+    log.append([b"a"])
+    log.stop()
+    scramble(log.folder / "manifest")
+    log.open()
+    log.call(log.owned.apply, Catalog(2))
+    assert not log.folder.exists()

@@ -5,7 +5,7 @@ import logging
 import time
 import weakref
 
-from tailrace._errors import InvalidSettingError, TailraceError
+from tailrace._errors import InternalError, InvalidSettingError, TailraceError
 from workers.compaction.job import Compaction, tombstones_expire_below
 from workers.partitions.base import Partition
 from workers.partitions.on_disk import DiskPartition
@@ -59,6 +59,7 @@ class Cleaner:
         if done_offset >= before_offset and not tombstones_expire_below(partition):
             return None
         if (segment := partition.open_segment) and segment.info.base_offset < before_offset:
+            partition.check_writable()
             partition.roll()
         self._awaited.add(partition)
         return self._start(partition)
@@ -81,6 +82,9 @@ class Cleaner:
             error = storage_error(cause, f"compact {partition}")
         except TailraceError as failure:
             error = failure
+        except Exception:  # noqa: BLE001 (no other partition has a part in it, so they go on)
+            _log.exception("compacting %s failed", partition)
+            error = InternalError(f"compacting {partition} failed; the broker's log has the cause")
         finally:
             self.current = None
             del self._jobs[partition]

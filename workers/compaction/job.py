@@ -134,7 +134,9 @@ class Compaction:
             elif width == 1:
                 raise StorageError("log_cleaner_memory_bytes is too small for this topic's keys")
             else:  # The bits that this pass has set are right all the same.
-                width = max(1, width * max(taken, records // 16) * 9 // (10 * records))
+                width = max(
+                    1, width * sorted((records // 16, taken, records))[1] * 9 // (10 * records)
+                )
             for at in range(0, len(keys.slots) if first_share < SHARES else 0, _STEP_BYTES):
                 np.frombuffer(keys.slots[at : at + _STEP_BYTES], np.uint8).fill(0)
                 await self._pacer.breathe()

@@ -80,10 +80,13 @@ class Partition(ABC):
 
     # Writing
 
-    def append(self, batch: memoryview, header: BatchHeader) -> int:
-        """Stamp and write a valid batch. Return its base offset."""
+    def check_writable(self) -> None:
         if self._refusal:
             raise self._refusal.with_traceback(None)
+
+    def append(self, batch: memoryview, header: BatchHeader) -> int:
+        """Stamp and write a valid batch. Return its base offset."""
+        self.check_writable()
         self._sequences.check(header)
         base_offset = self.written_offset
         try:

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Callable
 from operator import methodcaller
 from typing import Any
 
-from tailrace._errors import TailraceError
+from tailrace._errors import StorageError, TailraceError
 from tailrace._records import layout
 from tailrace._records.compression import Inflater
 from tailrace._records.layout import BatchHeader
@@ -16,7 +16,7 @@ from tailrace._wire import PartOffsets
 from workers.api.topics import Topic, TopicSettings
 from workers.partitions import epochs, retention
 from workers.partitions.base import Partition, Read
-from workers.wal.files import NO_SPACE, storage_error
+from workers.wal.files import storage_error
 from workers.wal.manifest import Manifest, now_ms
 from workers.wal.reader import Run, SegmentReader
 from workers.wal.segment import Segment
@@ -180,8 +180,9 @@ class DiskPartition(Partition):
         at = self.segments.index(old[0])
         try:
             self._list([*self.segments[:at], draft, *self.segments[at + len(old) :]])
-        except OSError as cause:
-            if cause.errno in NO_SPACE:  # After any other failure, the manifest may list it.
+        except OSError:
+            on_disk = self._folders.load(self.home)  # The failure may have come after the rename.
+            if on_disk and draft.info not in on_disk.segments:
                 self.store.remove(draft)
             raise
         for segment in old:
@@ -199,6 +200,8 @@ class DiskPartition(Partition):
                 segment.retire()
         elif self.open_segment:
             self.store.finish(self.open_segment)
+            if self._in_own_epoch:
+                self.open_segment.watermark.sync()
 
     # Reading
 
@@ -236,6 +239,8 @@ class DiskPartition(Partition):
             self.check_offset(offset)
             return await self._read(offset, max_bytes)
         if run.data is None:
+            if segment.sync_failure and run.end > segment.synced:  # The journal may have them.
+                raise StorageError(f"the end of {self} cannot be read until a restart")
             self._note_lost(run)
             return Read(self._part(min(run.end.offset, stop), "lost"))
         return Read(self._part(run.end.offset), run.data, self.store.shareable(segment, run))
@@ -245,7 +250,8 @@ class DiskPartition(Partition):
 
         def look(reader: SegmentReader) -> int | None:
             for run in reader.batches_since(since, start, min(end, segment.info.end_offset)):
-                assert run.data
+                if not run.data:  # So that a reader who starts here is told of the gap.
+                    return max(run.start.offset, start)
                 offset = first_offset_since(inflater.inflate(run.data), since, start)
                 if offset != layout.NULL:
                     return offset

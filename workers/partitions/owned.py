@@ -28,6 +28,8 @@ class OwnedPartitions:
         self._index = index
         self._open: dict[tuple[int, int], Partition] = {}
         """By topic id and number."""
+        self._unopened: set[Home] = set()
+        """Those that failed to open."""
         self._written: dict[Partition, None] = {}
         """Those that were appended to in this round."""
 
@@ -74,9 +76,10 @@ class OwnedPartitions:
         if not self._owns(topic.name, part.partition):
             raise NotOwnerError(f"worker {self._index} does not own that partition")
         settings = self._settings.topic_defaults.overridden(topic.settings)
+        folders, number = self.store.folders, part.partition
+        self._unopened.add(home := folders.home(topic.name, topic.id, number))
         try:
-            folders, number = self.store.folders, part.partition
-            manifest = self._manifest(folders.home(topic.name, topic.id, number))
+            manifest = self._manifest(home)
             if settings.ephemeral:
                 partition = EphemeralPartition(folders, topic, number, settings, manifest)
             else:
@@ -85,7 +88,8 @@ class OwnedPartitions:
             raise storage_error(
                 cause, f"open partition {part.partition} of {topic.name!r}"
             ) from None
-        self._open[topic.id, part.partition] = partition
+        self._unopened.remove(home)
+        self._open[topic.id, number] = partition
         return partition
 
     def on_disk(self) -> list[DiskPartition]:
@@ -107,6 +111,9 @@ class OwnedPartitions:
                 self._open[key].configure(topic, settings)
             else:
                 self._open.pop(key).delete()
+        for home in [each for each in self._unopened if changed.get(each.topic_id, True) is None]:
+            self._unopened.remove(home)
+            self.store.folders.discard_partition(home)
         self.store.folders.empty_trash()
 
     def note_written(self, partition: Partition) -> None:

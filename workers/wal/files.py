@@ -29,8 +29,8 @@ class ColdError(Exception):
 
 
 def load_range(path: str, position: int, length: int) -> None:
-    """Bring a range into the page cache, and some of what follows. This blocks."""
-    with contextlib.suppress(OSError), open(path, "rb", buffering=0) as file:
+    """Bring a range into the page cache. This blocks, and raises where a mapping would SIGBUS."""
+    with contextlib.suppress(FileNotFoundError), open(path, "rb", buffering=0) as file:
         for at in range(position, position + length, len(_SINK)):
             os.preadv(file.fileno(), [_SINK], at)
 

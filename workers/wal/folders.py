@@ -89,6 +89,8 @@ class Folders:
                 path.replace(path.with_name(stem + kind))
             elif draft or (not info and (int(stem) < end_offset or not path.stat().st_size)):
                 self.discard(path)
+            elif not info and kind == ".log":
+                raise StorageError(f"{path} is newer than its manifest; restore a matching one")
 
     # Removing
 
@@ -101,7 +103,7 @@ class Folders:
             _remove(path)
 
     def discard_partition(self, home: Home) -> None:
-        self._receipt(home).unlink(missing_ok=True)
+        _remove(self._receipt(home))
         self.discard(home.folder)
         with contextlib.suppress(OSError):
             home.folder.parent.rmdir()

@@ -94,7 +94,7 @@ class SegmentReader:
             at = run.end
 
     def batches_since(self, timestamp_ms: int, offset: int, stop_offset: int) -> Iterator[Run]:
-        """Each intact batch that ends past `offset` and has a record at or after that time."""
+        """Each batch that ends past `offset` and has, or may have had, a record from that time."""
         entry = max(
             self._from_index(BY_TIME, timestamp_ms - 1), self._from_index(BY_OFFSET, offset)
         )
@@ -102,18 +102,21 @@ class SegmentReader:
         while at.offset < stop_offset:
             run = self.step(at, stop_offset, 1)
             self._check_near(entry, run)
-            if run.data and run.max_timestamp_ms >= timestamp_ms and run.end.offset > offset:
+            if run.end.offset > offset and (not run.data or run.max_timestamp_ms >= timestamp_ms):
                 yield run
             at = run.end
 
     def reindex(self, entry: Entry) -> Iterator[int]:
         """Index the segment from `entry`, its last. Yield the latest timestamp after each step."""
         segment, at, latest = self._segment, _mark(entry), entry.max_timestamp_before_ms
+        after_loss = False
         yield latest
         while at.offset < segment.info.end_offset:
-            segment.index.add(Entry(at.offset, latest, at.position))
             run = self.step(at, segment.info.end_offset, INTERVAL_BYTES)
-            at, latest = run.end, max(latest, run.max_timestamp_ms)
+            before, latest = latest, max(latest, run.max_timestamp_ms)
+            # Lost records count as being as late as the next, so that a lookup meets their gap.
+            segment.index.add(Entry(at.offset, latest if after_loss else before, at.position))
+            at, after_loss = run.end, run.data is None
             yield latest
 
 

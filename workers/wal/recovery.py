@@ -7,10 +7,13 @@
 | damage below the watermark          | loss             | readers get a gap; offsets stay    |
 | the file ends below the watermark   | loss             | the same, and the segment is sealed|
 | no watermark, or another segment's  | no sync is known | it counts as the segment's start   |
+| neither a watermark nor a file      | unknown loss     | the partition does not open        |
 """
 
 import logging
+import os
 
+from tailrace._errors import StorageError
 from tailrace._limits import MIB
 from tailrace._records import layout
 from workers.wal import watermark
@@ -26,7 +29,13 @@ _log = logging.getLogger(__name__)
 def survey(segment: Segment) -> Mark:
     """Fill in the segment's info from its files, without changing them. Return its watermark."""
     info, file_bytes = segment.info, segment.log.size()
-    synced, info.written_ms = watermark.read(segment.home.folder, info)
+    marked = watermark.read(segment.home.folder, info)
+    if not marked and not os.path.exists(segment.log.path):
+        raise StorageError(
+            f"{segment.log.path} is missing, and nothing says how far it went; restore it, or put "
+            f"an empty file there to go on from offset {info.base_offset}"
+        )
+    synced, info.written_ms = marked or (Mark(0, info.base_offset), info.created_ms)
     end, reader = synced, SegmentReader(segment, mapped=True)
     info.sealed = file_bytes < synced.position
     while not info.sealed and (run := reader.intact(end, Mark(file_bytes, NO_LIMIT), MIB)).data:

@@ -4,6 +4,7 @@ An entry holds acknowledged bytes at a place that is never written again, so to 
 no harm. This module loads no kernel, since the supervisor runs it too.
 """
 
+import contextlib
 import logging
 from collections import defaultdict
 
@@ -58,9 +59,13 @@ def _restore(folders: Folders, files: OpenFiles, home: Home, entries: list[Entry
             log.write(entry.position, entry.batches)
         log.sync()
         end = Mark(entries[-1].position + len(entries[-1].batches), entries[-1].end_offset)
-        if end > watermark.read(home.folder, info)[0]:
+        marked = watermark.read(home.folder, info)
+        if not marked or end > marked[0]:
             info.written_ms = now_ms()
-            watermark.write(marker, info, end)
+            with contextlib.suppress(
+                OSError
+            ):  # It may trail, and a full disk must not stop a start.
+                watermark.write(marker, info, end)
     finally:
         log.close()
         marker.close()

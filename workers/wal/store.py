@@ -10,6 +10,7 @@ from typing import TypeVar
 from tailrace._errors import StorageError
 from tailrace._limits import MIB
 from tailrace._records.layout import BatchHeader
+from workers import durable
 from workers.api.data_directory import DataDirectory
 from workers.api.extents import Extent
 from workers.api.settings import ZERO_COPY, BrokerSettings
@@ -49,12 +50,14 @@ class SegmentStore:
         return segment
 
     def create(self, home: Home, base_offset: int, *, draft: bool = False) -> Segment:
-        """Make an empty segment. Saving the manifest that lists it makes its name durable."""
+        """Make an empty segment, whose name is durable before a manifest lists it."""
         self.folders.make(home)
         segment = Segment(self._files, home, SegmentInfo.new(base_offset), draft=draft)
         segment.log.remove()
         segment.index.clear()
         segment.log.create()
+        if not draft:
+            durable.sync_folder(home.folder)
         return segment
 
     def append(self, segment: Segment, batch: memoryview, header: BatchHeader, full: int) -> None:

@@ -6,6 +6,7 @@ journal's file removed. If the journal cannot be written, each segment is synced
 """
 
 import asyncio
+import contextlib
 import ctypes
 import functools
 import logging
@@ -133,7 +134,8 @@ class Syncer:
             self._unretired[self._journal] = self._covered
             self._retiring = self._retiring or asyncio.create_task(self._retire())
         else:
-            self._journal.file.remove()
+            with contextlib.suppress(OSError):  # It holds nothing that was acknowledged.
+                self._journal.file.remove()
         self._journal, self._covered = None, set()
 
     async def _retire(self) -> None:
