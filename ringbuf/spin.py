@@ -12,6 +12,7 @@ from collections.abc import Callable
 WINDOW_SECONDS = 0.0005
 _MAX_FAILURES = 5
 _SKIP_FACTOR = 4
+_LARGE_BYTES = 64 * 1024
 
 
 class Spinner:
@@ -28,6 +29,11 @@ class Spinner:
         if self._until:
             self._end_spin()
         self._fresh = True
+
+    def note_message(self, size_bytes: int) -> None:
+        """Around large messages a wake-up is nothing, and their senders need the CPU."""
+        if size_bytes >= _LARGE_BYTES:
+            self._to_skip = max(self._to_skip, _SKIP_FACTOR)
 
     def spin(self) -> bool:
         """Having found no work, let others run and return True, or return False to sleep."""

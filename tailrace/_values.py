@@ -1,6 +1,6 @@
 """The plain values that the clients hand to applications."""
 
-from typing import Literal
+from typing import TYPE_CHECKING, Generic, Literal, TypeVar
 
 from msgspec import Struct
 
@@ -9,10 +9,20 @@ Header = tuple[str, bytes | None]
 SettingValue = bool | int | float | str | None
 
 
-class Record(Struct, array_like=True, gc=False):
+if TYPE_CHECKING:
+    _Name = str
+
+    class _Named: ...
+
+else:  # Decoded as `Record[Literal[name]]`, all records of a topic share one string.
+    _Name = TypeVar("_Name")
+    _Named = Generic[_Name]
+
+
+class Record(Struct, _Named, array_like=True, gc=False):
     """One record of a partition. A `value` of None is a tombstone."""
 
-    topic: str
+    topic: _Name
     partition: int
     offset: int
     timestamp_ms: int

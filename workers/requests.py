@@ -6,6 +6,7 @@ import logging
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, cast
 
+from ringbuf.spin import Spinner
 from tailrace import _wire as wire
 from tailrace._errors import InternalError, TailraceError
 from tailrace._limits import MIB
@@ -37,6 +38,7 @@ class Requests:
         owned: OwnedPartitions,
         cleaner: Cleaner,
         settings: BrokerSettings,
+        spinner: Spinner,
         on_backlog: Callable[[], None],
     ) -> None:
         self.channel = link.channel
@@ -44,6 +46,7 @@ class Requests:
         self._owned = owned
         self._cleaner = cleaner
         self._settings = settings
+        self._spinner = spinner
         self._on_backlog = on_backlog
         self._inflater = Inflater()
         self._admission = Admission(self._inflater)
@@ -78,6 +81,7 @@ class Requests:
 
     def _send(self, ticket: int, body: Body, payloads: Sequence[memoryview | Extent] = ()) -> None:
         self._link.send(ticket, body, payloads)
+        self._spinner.note_message(sum(map(len, payloads)))
         if self.channel.backlog_bytes:
             self._on_backlog()
 
@@ -88,6 +92,7 @@ class Requests:
         results = [wire.ProducedPart() for _ in request.parts]
         waiting = len(results)
         self._admission.begin_request()
+        self._spinner.note_message(sum(map(len, payloads)))
 
         def settle(result: wire.ProducedPart, error: TailraceError | None) -> None:
             nonlocal waiting

@@ -64,7 +64,12 @@ class Worker:
         if isinstance(message, Attach):
             link = Link(Descriptors(*descriptors), WORKER_SIDE)
             self._front = Requests(
-                link, self._owned, self._upkeep.cleaner, self._config.settings, self._turn_soon
+                link,
+                self._owned,
+                self._upkeep.cleaner,
+                self._config.settings,
+                self._spinner,
+                self._turn_soon,
             )
             self._loop.add_reader(link.channel.fileno(), self._on_bell)
             if self._config.index == 0:

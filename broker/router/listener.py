@@ -23,7 +23,10 @@ _LINGER_MS = 1000
 
 
 class Listener:
-    def __init__(self, url: str) -> None:
+    """`on_message` is told the size of each request and each reply."""
+
+    def __init__(self, url: str, on_message: Callable[[int], None]) -> None:
+        self._on_message = on_message
         self._context = zmq.Context()
         self._socket = socket = self._context.socket(zmq.ROUTER)
         socket.linger = 0
@@ -47,6 +50,7 @@ class Listener:
             frames = receive_message(self._socket)
             if frames is None:
                 return count > 0
+            self._on_message(sum(map(len, frames)))
             address = bytes(frames[0])
             account = self._accounts.get(address)
             if account is None:
@@ -64,7 +68,7 @@ class Listener:
         self, account: Account, request_id: int, reply: wire.Reply, payloads: Sequence[memoryview]
     ) -> None:
         frames: list[wire.Payload] = [wire.encode_header(request_id, reply), *payloads]
-        size = sum(map(len, frames))
+        self._on_message(size := sum(map(len, frames)))
         try:
             self._socket.send(account.address, MORE)
         except zmq.ZMQError as cause:

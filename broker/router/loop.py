@@ -23,9 +23,9 @@ _DRAIN_SECONDS = 5.0
 class Router:
     def __init__(self, control: ControlSocket, settings: BrokerSettings) -> None:
         self._control = control
-        self._listener = Listener(settings.listen)
-        self._front = Front(settings, self._listener.deliver)
         self._spinner = Spinner()
+        self._listener = Listener(settings.listen, self._spinner.note_message)
+        self._front = Front(settings, self._listener.deliver)
         self._poller = select.epoll()
         self._signals, self._clapper = socket.socketpair()
         self._announced = False

@@ -20,11 +20,11 @@ from loadtest.bench.footprint import own_megabytes
 from loadtest.bench.harness import Row, Sample, Suite, touch_memory
 from loadtest.bench.speed import RELAXED, SIZE, broker
 from tailrace import _wire as wire
-from tailrace._limits import GIB, KIB
+from tailrace._limits import GIB, KIB, MIB
 from tailrace._records.builder import BatchBuilder
 from tuning import trials
 
-_REPEATS = 7
+_REPEATS = 5
 _SMALL_BATCH_RECORDS = 10
 
 
@@ -44,14 +44,14 @@ def _call(
     return wire.decode_reply(socket.recv_multipart(copy=False)[0].buffer)[1]
 
 
-def _random_reads(url: str, topic: str, records: int, count: int) -> float:
-    """Fetches a second, each of the one batch that holds a random offset."""
+def _random_reads(url: str, topic: str, records: int, count: int, max_bytes: int) -> float:
+    """Fetches a second, each from a random offset."""
     offsets = [random.randrange(records) for _ in range(count)]
     with _connected(url) as socket:
         started = time.perf_counter()
         for offset in offsets:
             reply = _call(
-                socket, wire.Fetch([wire.FetchPart(topic, 0, offset=offset)], 1, 0, "batch")
+                socket, wire.Fetch([wire.FetchPart(topic, 0, offset=offset)], max_bytes, 0, "batch")
             )
             found = isinstance(reply, wire.Fetched) and reply.parts[0].next_offset > offset
             trials.check_count("fetch", found, 1)
@@ -67,9 +67,11 @@ def _long_logs(scale: float) -> Iterator[Sample]:
             trials.send_many(running.url, "t", records, 1000)
         for _ in range(_REPEATS if scale >= 1 else 1):
             for name, (running, records) in logs.items():
+                fetches = 10 + int(600 * scale)
+                yield f"read {name}", _random_reads(running.url, "t", records, fetches, 1)
                 yield (
-                    f"read {name}",
-                    _random_reads(running.url, "t", records, 10 + int(2000 * scale)),
+                    f"1 MiB of {name}",
+                    _random_reads(running.url, "t", records, fetches // 2, MIB),
                 )
             for name, (running, _) in logs.items():
                 touch_memory(GIB * scale / 2)
@@ -179,7 +181,14 @@ SUITES = {
             Row(
                 "Append to a 10 GB log, synced", "M/s", "append 10 GB", "append 1 GB", at_least=0.9
             ),
-            Row("Random read in it, cached", "/s", "read 10 GB", "read 1 GB", at_least=0.9),
+            Row(
+                "Random read of one batch in it, cached",
+                "/s",
+                "read 10 GB",
+                "read 1 GB",
+                at_least=0.9,
+            ),
+            Row("the same, fetching 1 MiB", "/s", "1 MiB of 10 GB", "1 MiB of 1 GB"),
             Row("Restart after SIGKILL", "s", "restart 10 GB", "restart 1 GB", at_most=1.5),
         ],
         rounds=1,

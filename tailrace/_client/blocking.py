@@ -68,8 +68,7 @@ class Producer:
         partition: int | None = None,
     ) -> Receipt:
         """Buffer one record, waiting only if the buffer is full. None is a tombstone."""
-        with self._driver.lock:
-            receipt = self._core.try_send(topic, value, key, headers, timestamp_ms, partition)
+        receipt = self._core.try_send(topic, value, key, headers, timestamp_ms, partition)
         if receipt is None:
             return self._driver.run(
                 self._core.send(topic, value, key, headers, timestamp_ms, partition)

@@ -9,15 +9,13 @@ import functools
 import os
 import random
 import time
-from bisect import bisect_left
 from collections import defaultdict, deque
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
-
-import msgspec
+from typing import TYPE_CHECKING
 
 from tailrace import _wire as wire
 from tailrace._client.session import NEVER, Lane, Session, backoff_seconds
+from tailrace._client.stage import Batch, Stage
 from tailrace._errors import (
     DeliveryTimeoutError,
     NotOwnerError,
@@ -35,69 +33,13 @@ from tailrace._limits import (
     format_bytes,
 )
 from tailrace._records.layout import SEQUENCE_MODULUS
-from tailrace._values import Ack
 
 if TYPE_CHECKING:
-    from tailrace._records.builder import BatchBuilder, Built
+    from tailrace._records.builder import BatchBuilder
 
 _MAX_REQUEST_BYTES = MIB
 _MAX_REQUEST_PARTS = 1024
 _NOTHING = memoryview(b"")
-
-
-class Stage:
-    """Records of one topic that were gathered together, and then what became of them."""
-
-    __slots__ = (
-        "batches", "bytes", "count", "deadline", "done", "error", "opened_at", "packed",
-        "producer", "room", "rows", "topic", "unsettled",
-    )  # fmt: skip
-
-    def __init__(self, producer: Any, topic: str, size: int, now: float, timeout: float) -> None:
-        self.producer = producer
-        """What receipts wait through."""
-        self.topic = topic
-        self.opened_at = now
-        self.deadline = now + timeout
-        self.bytes = self.room = size
-        """Its share of the buffer, and while it is open how much of that is unused."""
-        self.rows: list[object] = []
-        self.packed = b""
-        self.count = 0
-        self.batches: list[_Batch] = []
-        self.unsettled = 0
-        self.done = False
-        self.error: TailraceError | None = None
-        """The first failure among its records."""
-
-    def pack(self) -> None:
-        if self.rows:
-            self.packed, self.count = msgspec.msgpack.encode(self.rows), len(self.rows)
-            self.rows = []
-
-    def outcome(self, row: int) -> Ack | TailraceError | None:
-        """What became of one record, or None if that is still open."""
-        for batch in self.batches:
-            index = bisect_left(batch.rows, row)
-            if index < len(batch.rows) and batch.rows[index] == row:
-                if batch.offset is None:
-                    return batch.error
-                return Ack(self.topic, batch.partition, batch.offset + index)
-        return self.error
-
-
-class _Batch:
-    __slots__ = ("data", "error", "maybe_written", "offset", "partition", "rows", "sent", "stage")
-
-    def __init__(self, stage: Stage, built: "Built") -> None:
-        self.stage: Stage | None = stage
-        """None once it is settled."""
-        self.partition, self.data, self.rows = built[0], built[1], built[2].data
-        self.sent = False
-        """It is in flight now."""
-        self.maybe_written = False
-        self.offset: int | None = None
-        self.error: TailraceError | None = None
 
 
 class _Topic:
@@ -123,8 +65,8 @@ class _Queue:
     def __init__(self, topic: _Topic, partition: int) -> None:
         self.topic = topic
         self.partition = partition
-        self.waiting: deque[_Batch] = deque()
-        self.run: deque[_Batch] = deque()
+        self.waiting: deque[Batch] = deque()
+        self.run: deque[Batch] = deque()
         """Sent in this run, from the oldest that is not settled."""
         self.in_flight = 0
         self.retry_at = 0.0
@@ -232,7 +174,7 @@ class Delivery:
             all_built = self._builder.build(
                 stage.packed, opened_ms, len(topic.lanes), topic.keyless, topic.max_batch_bytes
             )
-            stage.batches = [_Batch(stage, built) for built in all_built]
+            stage.batches = [Batch(stage, built) for built in all_built]
         stage.packed = b""
         unsettled = [batch for batch in stage.batches if batch.stage]
         stage.unsettled = len(unsettled)
@@ -253,7 +195,7 @@ class Delivery:
     def _send(self, lane: Lane, queues: deque[_Queue]) -> None:
         """Send requests for as long as the lane has credit, taking from the queues in turn."""
         while queues:
-            taken: list[tuple[_Queue, _Batch]] = []
+            taken: list[tuple[_Queue, Batch]] = []
             charged, cost = self._charged[lane], REQUEST_COST_BYTES
             while queues and cost < _MAX_REQUEST_BYTES and len(taken) < _MAX_REQUEST_PARTS:
                 queue = queues[0]
@@ -275,7 +217,7 @@ class Delivery:
             payloads = [batch.data for _, batch in taken]
             self._session.send(lane.url, wire.Produce(parts, "batch"), payloads, on_reply)
 
-    def _launch(self, queue: _Queue) -> _Batch:
+    def _launch(self, queue: _Queue) -> Batch:
         batch = queue.waiting.popleft()
         self._builder.seal(batch.data, queue.producer_id, 0, queue.sequence)
         queue.sequence = (queue.sequence + len(batch.rows)) % SEQUENCE_MODULUS
@@ -288,7 +230,7 @@ class Delivery:
         self,
         lane: Lane,
         cost: int,
-        taken: list[tuple[_Queue, _Batch]],
+        taken: list[tuple[_Queue, Batch]],
         reply: wire.Reply | TailraceError,
         _: object,
     ) -> None:
@@ -315,7 +257,7 @@ class Delivery:
                 queue.start_run()
                 self._drop_settled(queue)
 
-    def _on_failure(self, queue: _Queue, batch: _Batch, error: TailraceError) -> None:
+    def _on_failure(self, queue: _Queue, batch: Batch, error: TailraceError) -> None:
         batch.maybe_written |= error.maybe_written
         moved = isinstance(error, NotOwnerError | UnknownTopicError)
         if moved:
@@ -357,7 +299,7 @@ class Delivery:
         for queue in filter(None, touched):
             self._drop_settled(queue)
 
-    def _settle(self, batch: _Batch, offset: int | None, error: TailraceError | None) -> None:
+    def _settle(self, batch: Batch, offset: int | None, error: TailraceError | None) -> None:
         stage = batch.stage
         if stage is None:
             return

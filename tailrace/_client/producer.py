@@ -13,8 +13,9 @@ import msgspec
 from msgspec import Struct
 
 from tailrace._client import arguments
-from tailrace._client.delivery import Delivery, Stage
+from tailrace._client.delivery import Delivery
 from tailrace._client.session import NEVER, Script, Session
+from tailrace._client.stage import Stage, place_of
 from tailrace._errors import (
     BufferFullError,
     ClosedError,
@@ -129,7 +130,10 @@ class ProducerCore(Generic[ReceiptType]):
     def try_send(
         self, topic: str, value: Any, key: Any, headers: Any, timestamp_ms: Any, partition: Any
     ) -> ReceiptType | None:
-        """Buffer a record, or return None if that takes the `send` script. The hot path."""
+        """Add a record to an open stage, or return None if it takes the `send` script.
+
+        This is the hot path, and needs no lock: see `Stage.pack`.
+        """
         row: object
         if headers is timestamp_ms is partition is None and type(value) is bytes:
             if key is None:
@@ -143,19 +147,17 @@ class ProducerCore(Generic[ReceiptType]):
         try:
             stage = self._open[topic]
         except (KeyError, TypeError):
-            arguments.topic_name(topic)
-            reserved = max(size + ROW_OVERHEAD_BYTES, self._stage_bytes)
-            if not self._options.linger or not self._fits(reserved):
-                return None
-            stage = self._open[topic] = self._new_stage(topic, reserved)
+            return None
         room = stage.room - size - ROW_OVERHEAD_BYTES
         if room < 0:
             return None
-        stage.room = room
+        stage.room = room  # Threads may overwrite each other here, which only blurs the size.
         gathered, receipt = stage.rows, self._receipt
         index = len(gathered)
         gathered.append(row)
-        return receipt(stage, index)
+        if not stage.open or gathered[index] is not row:
+            index = place_of(row, gathered)
+        return None if index < 0 else receipt(stage, index)
 
     def send(
         self, topic: str, value: Any, key: Any, headers: Any, timestamp_ms: Any, partition: Any
@@ -163,12 +165,16 @@ class ProducerCore(Generic[ReceiptType]):
         row, size = rows.make_row(value, key, timestamp_ms, headers, partition)
         size += ROW_OVERHEAD_BYTES
         reserved = max(size, self._stage_bytes)
-        self._seal(topic)
-        yield 0.0  # Send what was sealed. On an event loop, let the other tasks run too.
+        if arguments.topic_name(topic) in self._open:
+            if receipt := self.try_send(topic, value, key, headers, timestamp_ms, partition):
+                return receipt  # Another thread has just opened a stage.
+            self._seal(topic)
+            yield 0.0  # Send it. On an event loop, let the other tasks run too.
         yield from self._make_room(topic, reserved)
-        stage = self._open[topic] = self._new_stage(topic, reserved)
+        stage = self._new_stage(topic, reserved)
         stage.room -= size
         stage.rows.append(row)
+        self._open[topic] = stage
         if not self._options.linger:
             self._seal(topic)
             self._session.news += 1  # So that the driver sends it now.
@@ -236,7 +242,6 @@ class ProducerCore(Generic[ReceiptType]):
             yield deadline
 
     def _new_stage(self, topic: str, size: int) -> Stage:
-        self._session.check_open()
         now, timeout = self._session.clock(), self._options.delivery_timeout
         stage = Stage(self._producer, topic, size, now, timeout)
         self._unsettled[stage] = None
@@ -247,8 +252,9 @@ class ProducerCore(Generic[ReceiptType]):
     def _seal(self, topic: str) -> None:
         if stage := self._open.pop(topic, None):
             stage.pack()
-            stage.bytes -= stage.room
-            self._used_bytes -= stage.room
+            unused = stage.room
+            stage.bytes -= unused
+            self._used_bytes -= unused
             self._delivery.add(stage)
 
     def _on_done(self, stage: Stage) -> None:

@@ -21,17 +21,17 @@ _DOZE_AFTER_SECONDS = 1.0
 
 class ThreadDriver:
     def __init__(self, session: Session, advance: Callable[[], float]) -> None:
-        self.lock = threading.Lock()
+        self._lock = threading.Lock()
         """Guards the core and the sockets. It is free while its holder sleeps."""
         self._session = session
         self._sockets = Sockets(session, advance, self._watch)
-        self._followers = threading.Condition(self.lock)
+        self._followers = threading.Condition(self._lock)
         self._descriptors: set[int] = set()
         self._polling = False
         self._bell, self._clapper = socket.socketpair()
         self._clapper.setblocking(False)
         self._ticker: threading.Thread | None = None
-        self._alarm = threading.Condition(self.lock)
+        self._alarm = threading.Condition(self._lock)
         self._dozing = False
         self._nudged = False
         self.on_interrupt: Callable[[], None] | None = None
@@ -39,7 +39,7 @@ class ThreadDriver:
         session.after_fork.append(self._replace_lock)
 
     def run(self, script: Script[Result]) -> Result:
-        with self.lock:
+        with self._lock:
             try:
                 return self._run(script)
             except BaseException as error:
@@ -81,11 +81,11 @@ class ThreadDriver:
         for descriptor in (*self._descriptors, self._bell.fileno()):
             poller.register(descriptor, select.POLLIN)
         self._polling = True
-        self.lock.release()
+        self._lock.release()
         try:
             ready = poller.poll(seconds * 1000)
         finally:
-            self.lock.acquire()
+            self._lock.acquire()
             self._polling = False
             self._followers.notify_all()
         if self._session.closed:
@@ -117,7 +117,7 @@ class ThreadDriver:
             self._alarm.notify()
 
     def _tick(self, period: float) -> None:
-        with self.lock:
+        with self._lock:
             busy_at = self._session.clock()
             while not self._session.closed:
                 wake_at = self._pump()
@@ -128,7 +128,7 @@ class ThreadDriver:
                 self._alarm.wait(None if self._dozing else min(period, wake_at - now))
 
     def close(self, reason: str, last_step: Callable[[], None] | None = None) -> None:
-        with self.lock:
+        with self._lock:
             if self._session.closed:
                 return
             if last_step:
@@ -147,4 +147,4 @@ class ThreadDriver:
         self._clapper.close()
 
     def _replace_lock(self) -> None:
-        self.lock = threading.Lock()  # The old one may be held by a thread that is not here.
+        self._lock = threading.Lock()  # The old one may be held by a thread that is not here.

@@ -1,6 +1,9 @@
 """Turns fetched batches into msgpack records, a bounded amount at a time."""
 
+import functools
 import struct
+from collections.abc import Callable
+from typing import Any, Literal
 
 import msgspec
 import numpy as np
@@ -13,7 +16,12 @@ from tailrace._records.walk import walk_batches
 from tailrace._values import Record
 
 _ARRAY_HEADER = struct.Struct(">BI")
-_decode = msgspec.msgpack.Decoder(list[Record]).decode
+
+
+@functools.lru_cache(maxsize=1024)
+def _decoder(topic: str) -> Callable[[memoryview], list[Record]]:
+    kind: Any = Record
+    return msgspec.msgpack.Decoder(list[kind[Literal[topic]]]).decode
 
 
 def check_intact(batches: memoryview, next_offset: int) -> None:
@@ -34,6 +42,7 @@ class Unpacker:
     ) -> None:
         self.offset = offset
         self._prefix = msgspec.msgpack.encode((topic, partition))[1:]
+        self._topic = topic
         self._inflater = inflater
         self._data = batches
         self._batch_at = self._record_at = 0
@@ -66,7 +75,7 @@ class Unpacker:
     def records(self, max_bytes: int) -> list[Record]:
         """Like `unpack`, as objects."""
         try:
-            return _decode(self.unpack(max_bytes))
+            return _decoder(self._topic)(self.unpack(max_bytes))
         except (msgspec.DecodeError, UnicodeDecodeError) as cause:
             raise InvalidRecordError(f"a record before offset {self.offset}: {cause}") from None
 

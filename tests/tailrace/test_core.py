@@ -1,6 +1,8 @@
 """The client core against a scripted cluster, with no sockets and no clock."""
 
+import itertools
 import random
+import sys
 
 import pytest
 
@@ -14,6 +16,14 @@ from tests.tailrace.test_kernels import unpacked
 from workers.partitions.sequences import Sequences
 
 URLS = ["tcp://a:1", "tcp://b:1"]
+
+
+def finish(script):
+    try:
+        while True:
+            next(script)
+    except StopIteration as stop:
+        return stop.value
 
 
 class Cluster:
@@ -30,13 +40,9 @@ class Cluster:
         self.owner, self.version, self.sequences = 1 - self.owner, self.version + 1, Sequences()
 
     def send(self, value):
-        script = self.core.send_many("t", [value], None, None, None, None)
-        try:
-            while True:
-                next(script)
-        except StopIteration as stop:
-            self.core.advance()
-            return stop.value
+        receipt = finish(self.core.send_many("t", [value], None, None, None, None))
+        self.core.advance()
+        return receipt
 
     def step(self):
         self.now += 0.1
@@ -112,3 +118,32 @@ def test_retries_keep_order_and_repeat_only_after_a_lost_reply(seed, faults):
             cluster.move()
     assert [cluster.log[offset] for offset in cluster.settle(receipts)] == sent
     assert (list(dict.fromkeys(cluster.log)) if "lose reply" in faults else cluster.log) == sent
+
+
+@pytest.mark.parametrize("rival_seals", [False, True])
+def test_a_send_without_the_lock_is_stored_once_wherever_another_thread_cuts_in(rival_seals):
+    for line in range(25):
+        cluster, lines, receipts = Cluster(), itertools.count(), {}
+
+        def send(value, cluster=cluster, receipts=receipts):
+            arguments = "t", value, None, None, None, None
+            receipt = cluster.core.try_send(*arguments)
+            receipts[value] = receipt or finish(cluster.core.send(*arguments))
+
+        def trace(frame, event, _, line=line, lines=lines, cluster=cluster, send=send):
+            if event == "line" and next(lines) == line:
+                send(b"rival")
+                if rival_seals:
+                    cluster.core._seal("t")
+            return trace if frame.f_code.co_name == "try_send" else None
+
+        send(b"first")
+        sys.settrace(trace)
+        try:
+            send(b"ours")
+        finally:
+            sys.settrace(None)
+        offsets = cluster.settle(receipts.values())
+        assert [cluster.log[offset] for offset in offsets] == list(receipts)
+        assert sorted(cluster.log) == sorted(receipts)
+        assert b"rival" in receipts or line > 10

@@ -319,7 +319,9 @@ def test_ctrl_c_at_any_line_leaves_the_producer_working_and_in_order(url, admin,
         left = itertools.count(line, -1)
 
         def trace(frame, event, _):
-            in_core = frame.f_code.co_filename.endswith(("delivery.py", "client/producer.py"))
+            in_core = frame.f_code.co_filename.endswith(
+                ("delivery.py", "stage.py", "client/producer.py")
+            )
             if in_core and event == "line" and next(left) == 0:
                 raise KeyboardInterrupt
             return trace if in_core else None

@@ -114,7 +114,7 @@ def test_only_large_reads_in_zero_copy_mode_name_an_extent(open_log, request):
     log = open_log()
     log.append([bytes(100_000)])
     log.append([b"small"])
-    large, small = (log.run(log.partition().read(offset, 0, 1)) for offset in (0, 1))
+    large, small = (log.run(log.partition().read(offset, 0, 1 << 20)) for offset in (0, 1))
     assert not isinstance(small.shareable, Extent)
     assert isinstance(large.shareable, Extent) == (
         "zero-copy" in request.node.name.partition("[")[2]

@@ -13,7 +13,7 @@ from workers.wal.watermark import Mark
 
 NO_LIMIT = 2**62
 SMALLEST_MAPPED_BYTES = 64 * KIB
-"""Less than this is cheaper to copy than to map."""
+"""A read that asks for less is copied, even if its one batch is larger: it may be a lone one."""
 
 
 class Run(NamedTuple):
@@ -33,17 +33,14 @@ class SegmentReader:
         self._segment = segment
         self._mapped = mapped
 
-    def _read(self, position: int, length: int) -> memoryview:
-        log = self._segment.log
-        mapped = self._mapped and length >= SMALLEST_MAPPED_BYTES
-        return log.view(position, length) if mapped else log.read(position, length)
-
     def intact(self, start: Mark, stop: Mark, max_bytes: int) -> Run:
         """The intact batches from `start` that lie below `stop`. There may be none."""
         left = stop.position - start.position
         length = min(left, max(max_bytes, layout.HEADER_BYTES))
+        mapped = self._mapped and length >= SMALLEST_MAPPED_BYTES
+        read = self._segment.log.view if mapped else self._segment.log.read
         while True:
-            data = self._read(start.position, length)
+            data = read(start.position, length)
             size, offset, latest, needed = walk_batches(data, start.offset, stop.offset, max_bytes)
             if size or not length < needed <= left:
                 return Run(start, Mark(start.position + size, offset), data[:size], latest)

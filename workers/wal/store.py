@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import mmap
 from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
@@ -126,7 +127,7 @@ class SegmentStore:
     def shareable(self, segment: Segment, run: Run) -> memoryview | Extent:
         """The cheapest form in which a front can take an intact run."""
         assert run.data
-        if not self._mapped:
+        if not isinstance(run.data.obj, mmap.mmap):
             return run.data
         if len(run.data) >= SMALLEST_MAPPED_BYTES:
             return segment.log.extent(run.start.position, len(run.data))
