@@ -1,4 +1,4 @@
-"""`make torture`: traffic, while processes are killed at random. A checker accounts for every ack.
+"""`make torture`: traffic, while processes are killed and paused. A checker accounts for every ack.
 
 The seed fixes the faults and the records, though not how they interleave.
 """
@@ -18,6 +18,7 @@ from dataclasses import dataclass, field
 import click
 
 import tailrace
+from loadtest import pipeline
 from loadtest.servers import free_port
 from tailrace import Gap, Record
 from tailrace._values import SettingValue
@@ -27,6 +28,7 @@ Place = tuple[str, int, int]
 
 TOPICS: dict[str, dict[str, SettingValue]] = {
     "kept": {"segment_bytes": 200_000},
+    pipeline.SOURCE: {"segment_bytes": 200_000},
     "relaxed": {"segment_bytes": 200_000, "flush_messages": 1000},
     "expiring": {"segment_bytes": 5000, "retention_ms": 300},
     "compacted": {
@@ -41,6 +43,10 @@ _ALLOWED_GAPS = {"expiring": "trimmed", "ephemeral": "evicted"}
 _PARTITIONS = 4
 _KEYS = 300
 _PATIENCE_SECONDS = 60
+_FAULTS = (
+    "kill worker", "kill worker", "kill router", "kill supervisor", "clean stop", "kill transform",
+    "pause worker", "pause router", "pause transform", "zombie transform",
+)  # fmt: skip
 
 
 @dataclass
@@ -75,6 +81,8 @@ def check(
                     problems.append(str(event))
                 continue
             seen.add((*where, first))
+            if (*where, first) not in acked and event.topic != "ephemeral":
+                problems.append(f"{where}: offset {first} was never acknowledged, so it is a copy")
             if acked.get((*where, first), (event.key, event.value)) != (event.key, event.value):
                 problems.append(f"{where}: offset {first} is not the record that was acknowledged")
         for topic, partition, offset in acked.keys() - seen:
@@ -108,16 +116,40 @@ def _produce(
     return [((ack.topic, ack.partition, ack.offset), (key, value)) for ack, key, value in acks]
 
 
-def _read(url: str, stop: threading.Event) -> Reading:
+def _read(url: str, topics: Iterable[str], stop: threading.Event) -> Reading:
     reading = Reading()
     with tailrace.Consumer(
-        url, *TOPICS, start=0, on_gap=reading.events.append, timeout=_PATIENCE_SECONDS
+        url, *topics, start=0, on_gap=reading.events.append, timeout=_PATIENCE_SECONDS
     ) as consumer:
         while not stop.is_set():
             reading.events += consumer.poll(0.1)
         for record in consumer.read_to_end():
             reading.events.append(record)
     return reading
+
+
+def _records(reading: Reading, topic: str) -> list[Record]:
+    return [event for event in reading.events if isinstance(event, Record) and event.topic == topic]
+
+
+def _pause(pid: int, seconds: float) -> None:
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        time.sleep(seconds)
+    finally:
+        os.kill(pid, signal.SIGCONT)
+
+
+def _await_pipeline(admin: tailrace.Admin, transforms: pipeline.Pipeline) -> list[str]:
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while time.monotonic() < deadline:
+        transforms.revive()
+        with contextlib.suppress(tailrace.UnknownGroupError):
+            lags = [partition.lag for partition in admin.describe_group(pipeline.GROUP).partitions]
+            if not any(lags) and not admin.list_transactions():
+                return []
+        time.sleep(0.1)
+    return ["the pipeline did not catch up"]
 
 
 def run(seed: int, seconds: float) -> tuple[list[str], dict[str, int]]:
@@ -143,37 +175,55 @@ def run(seed: int, seconds: float) -> tuple[list[str], dict[str, int]]:
         admin = stack.enter_context(tailrace.Admin(url, timeout=_PATIENCE_SECONDS))
         for topic, settings in TOPICS.items():
             admin.create_topic(topic, partitions=_PARTITIONS, exist_ok=False, **settings)
+        admin.create_topic(pipeline.TARGET, partitions=_PARTITIONS, segment_bytes=200_000)
+        transforms = stack.enter_context(contextlib.closing(pipeline.Pipeline(url, dice)))
         pool = stack.enter_context(ThreadPoolExecutor())
         stack.callback(stop_reading.set)
         stack.callback(stop_writing.set)
         writers = [pool.submit(_produce, url, 2 * seed + n, stop_writing) for n in range(2)]
-        follower = pool.submit(_read, url, stop_reading)
+        followers = [
+            pool.submit(_read, url, each, stop_reading) for each in (TOPICS, [pipeline.TARGET])
+        ]
+        faults: list[str] = []
         deadline = time.monotonic() + seconds
         while time.monotonic() < deadline:
             time.sleep(dice.uniform(0.5, 2))
-            info = admin.info()
-            victim = dice.choice(["worker", "worker", "router", "supervisor", "clean stop"])
-            counts[victim] += 1
-            pids = {
+            transforms.revive()
+            faults = faults or dice.sample(_FAULTS, len(_FAULTS))
+            counts[fault := faults.pop()] += 1
+            verb, victim = fault.split()
+            info, number = admin.info(), dice.randrange(pipeline.PROCESSES)
+            pid = {
                 "worker": dice.choice(info.workers).pid,
                 "router": info.router_pid,
                 "supervisor": info.pid,
-            }
-            if pid := pids.get(victim):
+                "transform": transforms.processes[number].pid,
+            }.get(victim)
+            if verb == "zombie":
+                transforms.replace(number)
+            if pid and verb == "kill":
                 os.kill(pid, signal.SIGKILL)
-            if victim in ("supervisor", "clean stop"):
+            elif pid:
+                _pause(pid, dice.uniform(0.5, 3.5))
+            if victim in ("supervisor", "stop"):
                 broker.close()
                 broker = start()
         stop_writing.set()
         all_acks = [each for writer in writers for each in writer.result()]
         admin.compact("compacted")
+        problems = _await_pipeline(admin, transforms) + transforms.crashes()
         stop_reading.set()
-        readings = [follower.result(), _read(url, stop_reading)]
+        readings = [followers[0].result(), _read(url, TOPICS, stop_reading)]
+        inputs = _records(readings[-1], pipeline.SOURCE)
+        for output in (followers[1].result(), _read(url, [pipeline.TARGET], stop_reading)):
+            problems += pipeline.check(inputs, _records(output, pipeline.TARGET))
+    counts["transformed"] = len(inputs)
     acked = dict(all_acks)
     counts["acks"] = len(all_acks)
     counts["gaps"] = sum(isinstance(event, Gap) for each in readings for event in each.events)
-    reused = [f"{len(all_acks) - len(acked)} offsets were acknowledged twice"]
-    return reused * (len(acked) < len(all_acks)) + check(acked, readings, readings[-1]), counts
+    if len(acked) < len(all_acks):
+        problems.append(f"{len(all_acks) - len(acked)} offsets were acknowledged twice")
+    return problems + check(acked, readings, readings[-1]), counts
 
 
 @click.command()

@@ -19,7 +19,9 @@ class TailraceError(Exception):
 
 
 class InvalidArgumentError(TailraceError, ValueError):
-    """A call was given an argument that it cannot take."""
+    """A call was given an argument that it cannot take, or came at a time when it cannot."""
+
+    code = "invalid_argument"
 
 
 class ClosedError(TailraceError):
@@ -190,6 +192,55 @@ class OutOfSequenceError(TailraceError):
     """A batch arrived without the one that its producer sent before it."""
 
     code = "out_of_sequence"
+    retriable = True
+
+
+class LimitExceededError(TailraceError):
+    """The broker has as many groups, members, offsets or producers as it allows."""
+
+    code = "limit_exceeded"
+
+
+class RebalancedError(TailraceError):
+    """The consumer has lost the partition, or its place in the group. Its next poll goes on."""
+
+    code = "rebalanced"
+
+
+class UnknownGroupError(TailraceError):
+    """No group of that name has members or committed offsets."""
+
+    code = "unknown_group"
+
+
+class GroupActiveError(TailraceError):
+    """The group has members, so nobody else may change its offsets."""
+
+    code = "group_active"
+
+
+class FencedError(TailraceError):
+    """A newer client has taken this one's `transactional_id` or `member_id`."""
+
+    code = "fenced"
+
+
+class TransactionAbortedError(FencedError):
+    """Only this transaction is fenced, by its time-out or an operator. The next one may begin."""
+
+    code = "transaction_aborted"
+
+
+class UnknownTransactionError(TailraceError):
+    """That `transactional_id` has no open transaction."""
+
+    code = "unknown_transaction"
+
+
+class NotEnlistedError(TailraceError):
+    """The partition has not been told that it is part of the transaction."""
+
+    code = "not_enlisted"
     retriable = True
 
 

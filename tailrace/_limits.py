@@ -27,6 +27,18 @@ MAX_TOPIC_NAME = 249
 MAX_TIMESTAMP_MS = 253_402_300_799_999
 """The end of the year 9999."""
 
+MAX_UNSETTLED_BATCHES = 32
+"""How far back a partition recognises a producer's batch as one that it has stored."""
+
+MAX_LABEL = 255
+"""Characters in the name of a group, a member or a transactional producer."""
+
+MAX_SUBSCRIBED_TOPICS = 1000
+MIN_TIMEOUT_MS = 100
+MAX_SESSION_TIMEOUT_MS = 3_600_000
+MAX_POLL_INTERVAL_MS = 86_400_000
+MAX_TRANSACTION_TIMEOUT_MS = 900_000
+
 CREDIT_BYTES = 16 * MIB
 """What one connection may have in flight at one worker."""
 

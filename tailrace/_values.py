@@ -1,10 +1,14 @@
 """The plain values that the clients hand to applications."""
 
+from datetime import datetime
 from typing import TYPE_CHECKING, Generic, Literal, TypeVar
 
 from msgspec import Struct
 
 GapReason = Literal["trimmed", "evicted", "lost"]
+Isolation = Literal["read_committed", "read_uncommitted"]
+TransactionStatus = Literal["open", "committing", "aborting"]
+Start = Literal["earliest", "latest"] | int | datetime
 Header = tuple[str, bytes | None]
 SettingValue = bool | int | float | str | None
 
@@ -72,6 +76,8 @@ class PartitionDescription(Struct, frozen=True):
     id: int
     start_offset: int
     end_offset: int
+    stable_offset: int
+    """Where the oldest open transaction starts, or else the end. Committed reads stop here."""
     size_bytes: int
     problems: list[str]
     """Damage found since its worker started, and why it cannot be written, expired or compacted."""
@@ -84,6 +90,43 @@ class TopicDescription(Struct, frozen=True):
     id: int
     partitions: list[PartitionDescription]
     settings: dict[str, SettingValue]
+
+
+class GroupMember(Struct, frozen=True):
+    """A live consumer, with the (topic, partition) pairs that it holds."""
+
+    id: str
+    topics: list[str]
+    assignment: list[tuple[str, int]]
+
+
+class GroupPartition(Struct, frozen=True):
+    """A group's progress in one partition. With nothing committed, all of it counts as lag."""
+
+    topic: str
+    partition: int
+    committed_offset: int | None
+    end_offset: int
+    lag: int
+    member: str | None
+
+
+class GroupDescription(Struct, frozen=True):
+    name: str
+    state: Literal["empty", "rebalancing", "stable"]
+    members: list[GroupMember]
+    partitions: list[GroupPartition]
+
+
+class TransactionDescription(Struct, frozen=True):
+    """A transaction that has not ended, with the partitions and the groups that it writes to."""
+
+    transactional_id: str
+    status: TransactionStatus
+    started_ms: int
+    timeout_ms: int
+    partitions: list[tuple[str, int]]
+    groups: list[str]
 
 
 class WorkerInfo(Struct, frozen=True):

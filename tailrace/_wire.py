@@ -12,7 +12,14 @@ from msgspec import Meta, Struct
 
 from tailrace import _errors, _limits
 from tailrace._errors import ProtocolError, TailraceError, UnsupportedVersionError
-from tailrace._values import BrokerInfo, GapReason, SettingValue
+from tailrace._values import (
+    BrokerInfo,
+    GapReason,
+    GroupMember,
+    Isolation,
+    SettingValue,
+    TransactionDescription,
+)
 
 VERSION = 1
 DEFAULT_URL = "tcp://127.0.0.1:5570"
@@ -90,11 +97,24 @@ class Part(Struct):
     topic_id: Natural = 0
     """0 means whichever topic has the name now."""
 
+    @property
+    def slot(self) -> "Slot":
+        return self.topic, self.partition, self.topic_id
+
+
+Slot = tuple[str, int, int]
+"""A `Part` as a key."""
+
+
+class ProducePart(Part, omit_defaults=True):
+    oldest: bool = False
+    """The producer waits for no earlier batch, so this one may skip sequence numbers."""
+
 
 class Produce(Body, tag="produce"):
     """Followed by one payload frame for each part."""
 
-    parts: Annotated[list[Part], _FEW]
+    parts: Annotated[list[ProducePart], _FEW]
     format: Format = "records"
 
 
@@ -119,6 +139,7 @@ class Fetch(Body, tag="fetch"):
     max_bytes: Natural = _limits.MIB
     max_wait_ms: Annotated[int, Meta(ge=0, le=_limits.MAX_FETCH_WAIT_MS)] = 0
     format: Format = "records"
+    isolation: Isolation = "read_committed"
 
 
 class FetchedPart(Struct):
@@ -166,6 +187,7 @@ class Compact(Body, tag="compact"):
 class PartOffsets(Struct):
     start_offset: int = -1
     end_offset: int = -1
+    stable_offset: int = -1
     size_bytes: int = 0
     offset: int | None = None
     """The first offset at or after `timestamp_ms`, or the one below which all is compacted."""
@@ -205,11 +227,154 @@ class Info(Body, tag="info"):
     broker: BrokerInfo
 
 
+class Member(Struct):
+    """One stay of one consumer in a group."""
+
+    id: Name
+    instance: Natural
+    """Random, and new with each join."""
+    generation: Natural = 0
+    """Of the last assignment that it has had. 0 asks to join."""
+
+
+class Heartbeat(Body, tag="heartbeat"):
+    group: Name
+    member: Member
+    topics: Annotated[list[Name], Meta(max_length=_limits.MAX_SUBSCRIBED_TOPICS)]
+    session_timeout_ms: Natural
+    max_poll_interval_ms: Natural
+    releasing: Annotated[list[Part], _FEW] = []
+    """What it still holds beyond that assignment."""
+    max_wait_ms: Annotated[int, Meta(ge=0, le=_limits.MAX_FETCH_WAIT_MS)] = 0
+
+
+class Assignment(Body, tag="assignment"):
+    generation: int
+    parts: list[Part] | None
+    """None if the heartbeat had this generation."""
+    settled: bool
+    """No partition is on its way to this member."""
+    catalog_version: int
+
+
+class Leave(Body, tag="leave"):
+    group: Name
+    member: Member
+
+
+class ProducerId(Body, tag="producer_id"):
+    """What a transaction's batches carry. Each transaction has an epoch of its own."""
+
+    id: Natural
+    epoch: Annotated[int, Meta(ge=0, lt=2**15)]
+
+
+class Commit(Body, tag="commit"):
+    group: Name
+    parts: Annotated[list[FetchPart], _FEW]
+    """Each as it would stand in the next fetch."""
+    member: Member | None = None
+    """Without one, the group must have none."""
+    sequence: Natural = 0
+    """Rises with each commit of the member, so that a late one cannot undo a later one."""
+    producer: ProducerId | None = None
+    """If set, the offsets count only once that transaction commits."""
+
+
+class GetCommits(Body, tag="get_commits"):
+    group: Name
+    parts: Annotated[list[Part], _FEW] | None = None
+
+
+class Commits(Body, tag="commits"):
+    parts: list[FetchPart]
+    pending: list[Part]
+    """Those that an open transaction may yet change."""
+
+
+class GetMembers(Body, tag="get_members"):
+    group: Name
+
+
+class Members(Body, tag="members"):
+    members: list[GroupMember]
+    settled: bool
+
+
+class DeleteGroup(Body, tag="delete_group"):
+    group: Name
+
+
+class ListGroups(Body, tag="list_groups"):
+    pass
+
+
+class Groups(Body, tag="groups"):
+    found: list[str]
+
+
+class InitProducer(Body, tag="init_producer"):
+    transactional_id: Name
+    instance: Natural
+    """Random. It tells a repeat of this request from a successor's."""
+    timeout_ms: Natural
+
+
+class Enlist(Body, tag="enlist"):
+    """Adds partitions to the transaction, and opens it with the first."""
+
+    transactional_id: Name
+    producer: ProducerId
+    parts: Annotated[list[Part], _FEW] = []
+    group: Name | None = None
+
+
+class EndTransaction(Body, tag="end_transaction"):
+    transactional_id: Name
+    producer: ProducerId
+    commit: bool
+
+
+class AbortTransaction(Body, tag="abort_transaction"):
+    """Of an operator: whichever transaction is open."""
+
+    transactional_id: Name
+
+
+class ListTransactions(Body, tag="list_transactions"):
+    pass
+
+
+class Transactions(Body, tag="transactions"):
+    found: list[TransactionDescription]
+
+
+GroupRequest = Heartbeat | Leave | Commit | GetCommits | GetMembers | DeleteGroup
+TransactionRequest = InitProducer | Enlist | EndTransaction | AbortTransaction
+CoordinatorRequest = GroupRequest | TransactionRequest
+ListRequest = ListGroups | ListTransactions
 CatalogRequest = CreateTopic | AlterTopic | DeleteTopic
 OffsetsRequest = GetOffsets | DeleteRecords | Compact
 PartsRequest = Produce | Fetch | OffsetsRequest
-Request = PartsRequest | CatalogRequest | Ping | GetMetadata | GetInfo
-Reply = Produced | Fetched | Offsets | Done | Pong | Metadata | Info | Error
+Request = (
+    PartsRequest | CatalogRequest | Ping | GetMetadata | GetInfo | CoordinatorRequest | ListRequest
+)
+Reply = (
+    Produced
+    | Fetched
+    | Offsets
+    | Done
+    | Pong
+    | Metadata
+    | Info
+    | Error
+    | Assignment
+    | Commits
+    | Members
+    | Groups
+    | ProducerId
+    | Transactions
+)
 
 _encode = msgspec.msgpack.Encoder().encode
 _decode_request = msgspec.msgpack.Decoder(tuple[Literal[1], Natural, Request]).decode
@@ -259,7 +424,7 @@ def decode_reply(header: Payload) -> tuple[int, Reply]:
     return request_id, reply
 
 
-def cost_bytes(request: Request, payloads: Sequence[Payload]) -> int:
+def cost_bytes(request: Body, payloads: Sequence[Payload]) -> int:
     """What a request takes of its connection's credit until it is answered."""
     if isinstance(request, Fetch):
         return _limits.FETCH_COST_BYTES

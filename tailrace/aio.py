@@ -5,6 +5,7 @@ first call, loads the kernels in a thread, so that they never compile on the loo
 """
 
 import asyncio
+import contextlib
 import importlib
 import inspect
 import logging
@@ -12,13 +13,26 @@ from collections.abc import AsyncIterator, Callable, Generator, Iterable, Iterat
 from types import TracebackType
 from typing import Any, Self
 
-from tailrace._client import admin, consumer, producer
-from tailrace._client.consumer import Ends, Start
+from tailrace._client import admin, consumer, membership, producer
+from tailrace._client.consumer import Ends
+from tailrace._client.group_admin import GroupAdminCore, Places
+from tailrace._client.group_consumer import Enlistment, Offsets, in_group, make_core
 from tailrace._client.loop_driver import LoopDriver
 from tailrace._client.session import Session
-from tailrace._errors import InvalidArgumentError, TailraceError
+from tailrace._errors import ClosedError, InvalidArgumentError, TailraceError
 from tailrace._records.rows import Headers
-from tailrace._values import Ack, BrokerInfo, Gap, Record, SettingValue, TopicDescription
+from tailrace._values import (
+    Ack,
+    BrokerInfo,
+    Gap,
+    GroupDescription,
+    Isolation,
+    Record,
+    SettingValue,
+    Start,
+    TopicDescription,
+    TransactionDescription,
+)
 from tailrace._wire import DEFAULT_URL, Payload
 
 __all__ = ["Admin", "Consumer", "Producer", "Receipt"]
@@ -55,9 +69,19 @@ class Producer:
         delivery_timeout: float = producer.DEFAULT_DELIVERY_TIMEOUT,
         compression: str | None = None,
         partitioner: str = "murmur2",
+        idempotent: bool = True,
+        transactional_id: str | None = None,
+        transaction_timeout: float = producer.DEFAULT_TRANSACTION_TIMEOUT,
     ) -> None:
         self._options = producer.ProducerOptions(
-            linger, buffer_bytes, delivery_timeout, compression, partitioner
+            linger,
+            buffer_bytes,
+            delivery_timeout,
+            compression,
+            partitioner,
+            idempotent,
+            transactional_id,
+            transaction_timeout,
         )
         self._session = Session(url)
         self._driver = LoopDriver(self._session, self._advance)
@@ -71,9 +95,11 @@ class Producer:
         async with self._opening:
             if self._core is None:
                 await asyncio.to_thread(importlib.import_module, "tailrace._records.builder")
-                self._core = producer.ProducerCore(
+                core = producer.ProducerCore(
                     self._session, self._options, self, Receipt, self._driver.nudge
                 )
+                await self._driver.run(core.open())
+                self._core = core
         return self._core
 
     async def send(
@@ -111,6 +137,25 @@ class Producer:
             core.send_many(topic, values, keys, headers, timestamps_ms, partition)
         )
 
+    @contextlib.asynccontextmanager
+    async def transaction(self, consumer: "Consumer | None" = None) -> AsyncIterator[None]:
+        """Commit all that is sent in the block, with the consumer's positions, or else none of it.
+
+        An exception aborts, and takes the consumer back to its last commit.
+        """
+        transactor = (await self._open()).transactor
+        if isinstance(consumer, Consumer):
+            await consumer._open()
+        with Enlistment(consumer) as reader:
+            await self._driver.run(transactor.begin())
+            try:
+                yield
+                await self._driver.run(transactor.commit(reader.offsets()))
+            except BaseException as cause:
+                if not self._session.closed:
+                    await self._driver.run(transactor.abort(cause))
+                raise
+
     async def flush(self, timeout: float | None = None) -> None:
         """Wait for all records sent so far. Raise, once, if any failed since the last flush."""
         self._session.check_open()
@@ -131,7 +176,11 @@ class Producer:
             self._core.raise_failure()  # Of what other tasks sent during the flush.
 
     async def __aenter__(self) -> Self:
-        await self._open()
+        try:
+            await self._open()
+        except BaseException:
+            await self.close()
+            raise
         return self
 
     async def __aexit__(
@@ -147,30 +196,36 @@ class Producer:
 
 
 class Consumer(consumer.Positions):
-    """Reads partitions in order. `on_gap` may be a coroutine function."""
+    """Reads partitions in order. Its callbacks may be coroutine functions."""
 
     def __init__(
         self,
         url: str = DEFAULT_URL,
         *topics: str,
+        group: str | None = None,
         assign: Mapping[str, Iterable[int]] | None = None,
         start: Start = "earliest",
         fetch_bytes: int = consumer.DEFAULT_FETCH_BYTES,
         on_gap: Callable[[Gap], object] | None = None,
         timeout: float = admin.DEFAULT_TIMEOUT,
+        isolation: Isolation = "read_committed",
+        member_id: str | None = None,
+        session_timeout: float = membership.DEFAULT_SESSION_TIMEOUT,
+        max_poll_interval: float = membership.DEFAULT_MAX_POLL_INTERVAL,
+        on_assign: membership.OnPartitions | None = None,
+        on_revoke: membership.OnPartitions | None = None,
     ) -> None:
-        self._on_gap = on_gap
-        self._gaps: list[Gap] = []
+        joining = membership.options(
+            group, member_id, session_timeout, max_poll_interval, on_assign, on_revoke
+        )
         self._options = consumer.ConsumerOptions(
-            topics,
-            assign,
-            start,
-            fetch_bytes,
-            self._gaps.append if callable(on_gap) else on_gap,
-            timeout,
+            topics, assign, start, fetch_bytes, on_gap, timeout, isolation, joining
         )
         self._session = Session(url)
-        self._driver = LoopDriver(self._session, self._session.advance)
+        self._driver: LoopDriver = LoopDriver(
+            self._session, lambda: (self._made or self._session).advance()
+        )
+        self._made: consumer.ConsumerCore | None = None
         self._opened: consumer.ConsumerCore | None = None
         self._opening = asyncio.Lock()
 
@@ -184,25 +239,27 @@ class Consumer(consumer.Positions):
         async with self._opening:
             if self._opened is None:
                 await asyncio.to_thread(importlib.import_module, "tailrace._records.unpacker")
-                core = consumer.ConsumerCore(self._session, self._options)
+                core = self._made = self._made or make_core(self._session, self._options)
                 await self._driver.run(core.open())
                 self._opened = core
         return self._opened
 
-    async def _report_gap(self) -> None:
-        if self._gaps and self._on_gap:
-            outcome = self._on_gap(self._gaps.pop())
-            if inspect.isawaitable(outcome):
+    async def _call_back(self) -> bool:
+        """Run the callbacks that are due. Return whether any was."""
+        calls = self._core.calls
+        due = bool(calls)
+        while calls:
+            if inspect.isawaitable(outcome := calls.popleft()()):
                 await outcome
+        return due
 
     async def poll(self, timeout: float = 1.0, max_records: int | None = None) -> list[Record]:
         """Return the records that are ready. Empty means the broker had none for `timeout`."""
         core = self._opened or await self._open()
         deadline = core.deadline(timeout, max_records)
         while await self._driver.run(core.wait(deadline)):
-            if records := core.take_list(max_records):
+            if not await self._call_back() and (records := core.take_list(max_records)):
                 return records
-            await self._report_gap()
         return []
 
     def read_to_end(self) -> AsyncIterator[Record]:
@@ -213,10 +270,6 @@ class Consumer(consumer.Positions):
         """Iterate for ever, waiting for new records."""
         return _Records(self, to_end=False)
 
-    def resume(self, topic: str, partition: int | None = None) -> None:
-        super().resume(topic, partition)
-        self._driver.nudge()  # Another task may be waiting.
-
     async def seek(self, topic: str, partition: int, start: Start) -> None:
         """Go to "earliest", "latest", an offset, or the first record at or after a datetime."""
         await self._driver.run((await self._open()).seek(topic, partition, start))
@@ -225,8 +278,21 @@ class Consumer(consumer.Positions):
         """How many offsets lie between the position and the end, for each partition."""
         return await self._driver.run((await self._open()).lag())
 
+    async def commit(self, offsets: Offsets = None) -> None:
+        """Store the group's place, durably: after all that has been handed out, or as given.
+
+        `offsets` is the last record that is done, or {(topic, partition): next_offset}.
+        """
+        await self._driver.run(in_group(await self._open(), "commit").commit(offsets))
+
     async def close(self) -> None:
-        self._driver.close("the consumer is closed")
+        """Leave the group, without committing, and let go of the connection."""
+        try:
+            with contextlib.suppress(ClosedError):
+                if self._made:
+                    await self._driver.run(self._made.leave())
+        finally:
+            self._driver.close("the consumer is closed")
 
     async def __aenter__(self) -> Self:
         try:
@@ -236,8 +302,13 @@ class Consumer(consumer.Positions):
             raise
         return self
 
-    async def __aexit__(self, *_: object) -> None:
-        await self.close()
+    async def __aexit__(self, kind: object, *_: object) -> None:
+        try:
+            if kind is None:
+                self._core.announce_end()
+                await self._call_back()
+        finally:
+            await self.close()
 
 
 class _Records:
@@ -260,17 +331,18 @@ class _Records:
                 self._ends = await owner._driver.run(core.ends())
             if not await owner._driver.run(core.wait(ends=self._ends)):
                 raise StopAsyncIteration
-            self._chunk = core.take()
-            await owner._report_gap()
+            if not await owner._call_back():
+                self._chunk = core.take()
         return record
 
 
 class Admin:
-    """Manages topics. A call fails after `timeout` without an answer."""
+    """Manages topics and groups. A call fails after `timeout` without an answer."""
 
     def __init__(self, url: str = DEFAULT_URL, *, timeout: float = admin.DEFAULT_TIMEOUT) -> None:
         session = Session(url)
         self._core = admin.AdminCore(session, timeout)
+        self._groups = GroupAdminCore(session, self._core)
         self._driver = LoopDriver(session, session.advance)
 
     async def create_topic(
@@ -307,6 +379,34 @@ class Admin:
     async def offset_at(self, topic: str, partition: int, timestamp_ms: int) -> int | None:
         """The offset of the first record at or after that time, or None."""
         return await self._driver.run(self._core.offset_at(topic, partition, timestamp_ms))
+
+    async def list_groups(self) -> list[str]:
+        return await self._driver.run(self._groups.list_groups())
+
+    async def describe_group(self, group: str) -> GroupDescription:
+        """Its members, and its committed offset and lag in each partition."""
+        return await self._driver.run(self._groups.describe_group(group))
+
+    async def reset_group(
+        self, group: str, to: Places, *, topics: Iterable[str] | None = None, dry_run: bool = False
+    ) -> dict[tuple[str, int], int]:
+        """Set the offsets of a group that has no members, and return them.
+
+        `to` is whatever a consumer's `start` takes, or a mapping of (topic, partition) to that.
+        """
+        return await self._driver.run(self._groups.reset_group(group, to, topics, dry_run))
+
+    async def delete_group(self, group: str) -> None:
+        """Remove the offsets of a group that has no members."""
+        await self._driver.run(self._groups.delete_group(group))
+
+    async def list_transactions(self) -> list[TransactionDescription]:
+        """Those that have not ended."""
+        return await self._driver.run(self._groups.list_transactions())
+
+    async def abort_transaction(self, transactional_id: str) -> None:
+        """Abort its open transaction. The producer is told, and may begin another."""
+        await self._driver.run(self._groups.abort_transaction(transactional_id))
 
     async def info(self) -> BrokerInfo:
         return await self._driver.run(self._core.info())

@@ -91,6 +91,13 @@ def kafka_batch(rows, codec=0):
     return bytes(builder.build())
 
 
+def producer_batch(batch_values, producer_id, epoch, sequence, transactional=False, key=b"k"):
+    builder = DefaultRecordBatchBuilder(2, 0, transactional, producer_id, epoch, sequence, 2**30)
+    for offset, value in enumerate(batch_values):
+        builder.append(offset, 1, key, value, [])
+    return bytes(builder.build())
+
+
 class Served:
     """A `tailrace serve` process."""
 
@@ -114,6 +121,9 @@ class Served:
     def kill(self):
         if self.process.poll() is None:
             children = self.children()
+            for child in children:  # One that saw its supervisor go might get to sync.
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    child.suspend()
             self.process.kill()
             self.process.wait()
             wait_until(lambda: all(map(gone, children)))

@@ -44,17 +44,19 @@ def value_lists(count: int, size: int) -> Iterator[list[bytes]]:
 
 
 @contextlib.contextmanager
-def _counted_producer(url: str, topic: str, count: int) -> Iterator[tailrace.Producer]:
+def _counted_producer(
+    url: str, topic: str, count: int, idempotent: bool = True
+) -> Iterator[tailrace.Producer]:
     before = stored(url, topic)
-    with tailrace.Producer(url) as producer:
+    with tailrace.Producer(url, idempotent=idempotent) as producer:
         yield producer
     check_count("produce", stored(url, topic) - before, count)
 
 
-def send_many(url: str, topic: str, count: int, size: int) -> float:
+def send_many(url: str, topic: str, count: int, size: int, *, idempotent: bool = True) -> float:
     """Records a second, up to the last ack."""
     lists = value_lists(count, size)
-    with _counted_producer(url, topic, count) as producer:
+    with _counted_producer(url, topic, count, idempotent) as producer:
         started = time.perf_counter()
         for values in lists:
             producer.send_many(topic, values)

@@ -62,7 +62,7 @@ class Admission:
                 raise _too_large("batch", len(batch), topic, limit)
         header = _checked_header(batch)
         plain = batch
-        if header.attributes:
+        if header.attributes & layout.CODEC_MASK:
             plain = self._inflate(batch, batch_limit)
         problem, count, max_timestamp_ms, largest = validate.check_records(plain, settings.compacts)
         if problem:
@@ -90,10 +90,14 @@ def _checked_header(batch: memoryview) -> BatchHeader:
         )
     if crc32c(batch[layout.ATTRIBUTES_AT :]) != header.crc:
         raise CorruptBatchError("the batch does not match its CRC")
-    if header.attributes & ~layout.CODEC_MASK:
+    if header.attributes & ~(layout.CODEC_MASK | layout.TRANSACTIONAL):
         raise InvalidRecordError(
-            f"the batch has the attributes {header.attributes:#x}; only a codec may be set"
+            f"the batch has the attributes {header.attributes:#x}; only a codec and the mark of a "
+            "transaction may be set"
         )
+    identified = header.producer_id >= 0 or header.attributes & layout.TRANSACTIONAL
+    if identified and min(header.producer_id, header.producer_epoch, header.base_sequence) < 0:
+        raise InvalidRecordError("the batch needs a producer id, an epoch and a sequence, or none")
     return header
 
 

@@ -74,7 +74,7 @@ class PendingFetch:
         partition = self._owned.get(asked)
         partition.watchers.add(self._woken.set)
         self._watched.add(partition)
-        read = await partition.read(asked.offset, asked.epoch, max_bytes)
+        read = await partition.read(asked.offset, asked.epoch, max_bytes, self._request.isolation)
         if read is None:
             return None
         if self._request.format == "batch" or not read.batches:

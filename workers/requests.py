@@ -8,16 +8,27 @@ from typing import Any, cast
 
 from ringbuf.spin import Spinner
 from tailrace import _wire as wire
-from tailrace._errors import InternalError, TailraceError
+from tailrace._errors import BrokerUnavailableError, InternalError, TailraceError
 from tailrace._limits import MIB
 from tailrace._records.compression import Inflater
 from workers import catalog
 from workers.admission import Admission
 from workers.api.extents import Extent
-from workers.api.link import NO_TICKET, Body, Hurry, Link, Usage
+from workers.api.link import (
+    NO_TICKET,
+    Admit,
+    Body,
+    Hurry,
+    Inquire,
+    Link,
+    Reply,
+    Usage,
+    WriteMarkers,
+)
 from workers.api.settings import BrokerSettings
 from workers.api.topics import Catalog
 from workers.compaction.cleaner import Cleaner
+from workers.coordinators import Coordinators
 from workers.fetch import Payloads, PendingFetch
 from workers.pacing import Pacer
 from workers.partitions.owned import OwnedPartitions
@@ -26,6 +37,7 @@ from workers.wal.files import storage_error
 _MAX_BACKLOG_BYTES = 4 * MIB
 """Past this, no more is read for fetches until the front has caught up."""
 _COMPACT_WAIT_SECONDS = 1.0
+_Coordination = wire.CoordinatorRequest | wire.ListRequest | Admit | WriteMarkers | Inquire
 _log = logging.getLogger(__name__)
 
 
@@ -37,6 +49,7 @@ class Requests:
         link: Link,
         owned: OwnedPartitions,
         cleaner: Cleaner,
+        coordinators: Coordinators,
         settings: BrokerSettings,
         spinner: Spinner,
         on_backlog: Callable[[], None],
@@ -45,14 +58,17 @@ class Requests:
         self._link = link
         self._owned = owned
         self._cleaner = cleaner
+        self._coordinators = coordinators
         self._settings = settings
         self._spinner = spinner
         self._on_backlog = on_backlog
         self._inflater = Inflater()
         self._admission = Admission(self._inflater)
-        self._fetches: dict[int, PendingFetch] = {}
+        self._parked: dict[int, Callable[[], None]] = {}
+        """What makes each fetch and heartbeat answer now, by ticket."""
         self._tasks: set[asyncio.Task[None]] = set()
         self._drained = asyncio.Event()
+        coordinators.peers.attach(self._send)
 
     def drain(self) -> None:
         """Take in all that has arrived, in order. Appends are answered by the next commit."""
@@ -63,11 +79,18 @@ class Requests:
             if isinstance(body, wire.Produce):
                 self._produce(ticket, body, cast(list[memoryview], payloads))
             elif isinstance(body, wire.Fetch):
-                self._fetches[ticket] = PendingFetch(body, self._owned, self._inflater)
-                self._start(ticket, self._fetches[ticket].serve(self._room))
+                fetch = PendingFetch(body, self._owned, self._inflater)
+                self._parked[ticket] = fetch.hurry
+                self._start(ticket, fetch.serve(self._room))
             elif isinstance(body, Hurry):
-                if ticket in self._fetches:
-                    self._fetches[ticket].hurry()
+                if hurry := self._parked.pop(ticket, None):
+                    hurry()
+            elif isinstance(body, _Coordination):
+                task = self._start(ticket, self._coordinate(body))
+                if isinstance(body, wire.Heartbeat):
+                    self._parked[ticket] = functools.partial(self._turn_away, ticket, task)
+            elif isinstance(body, Reply):
+                self._coordinators.peers.settle(ticket, body)
             elif isinstance(body, wire.OffsetsRequest):
                 self._start(ticket, self._offsets(body))
             elif isinstance(body, Catalog):
@@ -108,12 +131,24 @@ class Requests:
                 admitted = self._admission.admit(
                     payload, request.format, part.topic, partition.settings
                 )
-                result.offset = partition.append(*admitted)
+                result.offset = partition.append(*admitted, part.oldest)
             except TailraceError as error:
                 settle(result, error)
             else:
                 partition.when_released(partition.written_offset, functools.partial(settle, result))
                 self._owned.note_written(partition)
+
+    async def _coordinate(self, request: _Coordination) -> tuple[Reply, Payloads]:
+        try:
+            if isinstance(request, Admit | WriteMarkers):
+                return await self._coordinators.participant.answer(request), []
+            return await self._coordinators.answer(request), []
+        except TailraceError as error:
+            return wire.Error.of(error), []
+
+    def _turn_away(self, ticket: int, task: asyncio.Task[None]) -> None:
+        task.cancel()
+        self._send(ticket, wire.Error.of(BrokerUnavailableError("the broker is stopping")))
 
     async def _offsets(self, request: wire.OffsetsRequest) -> tuple[wire.Offsets, Payloads]:
         results, pacer = [], Pacer()
@@ -159,22 +194,26 @@ class Requests:
             self._drained.clear()
             await self._drained.wait()
 
-    def _start(self, ticket: int, work: Coroutine[Any, Any, tuple[Body, Payloads]]) -> None:
+    def _start(
+        self, ticket: int, work: Coroutine[Any, Any, tuple[Body, Payloads]]
+    ) -> asyncio.Task[None]:
         async def answer() -> None:
             try:
                 self._send(ticket, *await work)
-            except Exception:  # noqa: BLE001 (a read changes nothing, so the worker can go on)
+            except Exception:  # noqa: BLE001 (it was outside a round, so the logs are whole)
                 _log.exception("a request failed")
                 self._send(ticket, wire.Error.of(InternalError("the broker's log has the cause")))
             finally:
-                self._fetches.pop(ticket, None)
+                self._parked.pop(ticket, None)
 
         task = asyncio.create_task(answer())
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         task.add_done_callback(lambda _: work.close())  # It may be cancelled before it starts.
+        return task
 
     def close(self) -> None:
         for task in self._tasks:
             task.cancel()
+        self._coordinators.peers.detach()
         self.channel.close()

@@ -11,6 +11,7 @@ from workers.api.settings import BrokerSettings
 from workers.compaction.cleaner import Cleaner
 from workers.pacing import Pacer
 from workers.partitions.owned import OwnedPartitions
+from workers.wal.manifest import now_ms
 from workers.wal.store import SegmentGoneError
 
 _TICK_SECONDS = 1.0
@@ -35,6 +36,10 @@ class Upkeep:
     async def _tick(self) -> None:
         while True:
             self._owned.store.tick()
+            pacer = Pacer()
+            for partition in self._owned.take_changed():
+                partition.checkpoint()
+                await pacer.breathe()
             await asyncio.sleep(_TICK_SECONDS)
 
     async def _check_often(self) -> None:
@@ -45,6 +50,9 @@ class Upkeep:
     async def check(self) -> None:
         """Apply retention to each partition, and start the compactions that are due."""
         pacer = Pacer()
+        for each in self._owned.opened():
+            each.producers.expire(now_ms() - self._settings.producer_id_expiration_ms)
+            await pacer.breathe()
         for partition in self._owned.on_disk():
             try:
                 # Taking segments from under a compaction would make it start again.

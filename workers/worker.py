@@ -14,6 +14,7 @@ from workers import catalog
 from workers.api.control import Attach, Config, ControlSocket, Ready
 from workers.api.data_directory import DataDirectory
 from workers.api.link import WORKER_SIDE, Link
+from workers.coordinators import Coordinators
 from workers.partitions.owned import OwnedPartitions
 from workers.requests import Requests
 from workers.upkeep import Upkeep
@@ -37,6 +38,7 @@ class Worker:
         topics = catalog.load(DataDirectory(config.settings.data_directory))
         self._owned = OwnedPartitions(config.settings, config.index, topics)
         self._upkeep = Upkeep(self._owned, config.settings)
+        self._coordinators = Coordinators(self._owned)
         self._front: Requests | None = None
         self._spinner = Spinner()
         self._next_turn: asyncio.Handle | None = None
@@ -45,15 +47,18 @@ class Worker:
     async def run(self) -> bool:
         """Serve until told to stop. Return whether all is synced."""
         self._owned.recover()
+        await self._coordinators.load()
         gc.freeze()  # numba's objects would else be walked by every full collection.
         self._loop.add_signal_handler(signal.SIGTERM, self._stop.set)
         self._loop.add_reader(self._control.fileno(), self._on_control)
         self._control.send(Ready())
-        upkeep = asyncio.create_task(self._upkeep.run())
-        upkeep.add_done_callback(lambda task: task.cancelled() or task.result())
+        chores = [asyncio.create_task(each.run()) for each in (self._upkeep, self._coordinators)]
+        for chore in chores:
+            chore.add_done_callback(lambda task: task.cancelled() or task.result())
         await self._stop.wait()
-        upkeep.cancel()
-        await asyncio.wait([upkeep])
+        for chore in chores:
+            chore.cancel()
+        await asyncio.wait(chores)
         self._round()
         self._detach()
         return self._owned.close()
@@ -67,6 +72,7 @@ class Worker:
                 link,
                 self._owned,
                 self._upkeep.cleaner,
+                self._coordinators,
                 self._config.settings,
                 self._spinner,
                 self._turn_soon,

@@ -10,7 +10,7 @@ import sys
 import click
 
 import tailrace
-from broker.cli import bench, consume, demo, info, log, produce, serve, topics
+from broker.cli import bench, consume, demo, groups, info, log, produce, serve, topics, transactions
 from broker.cli.output import say
 
 _WRONG_CALLS = (
@@ -42,6 +42,8 @@ class _Commands(click.Group):
         topics.topics,
         produce.produce,
         consume.consume,
+        groups.groups,
+        transactions.transactions,
         info.broker,
         log.log,
         demo.demo,

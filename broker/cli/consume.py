@@ -1,9 +1,8 @@
 """`tailrace consume`."""
 
-import contextlib
+import signal
 import sys
 from collections.abc import Iterator
-from datetime import UTC, datetime, timedelta
 
 import click
 
@@ -11,30 +10,7 @@ import tailrace
 from broker.cli import options
 from broker.cli.json_records import encode_lines
 from broker.cli.output import printable, say
-from tailrace._client.consumer import Start
-
-_PLACES = "earliest|latest|OFFSET|TIME"
-
-
-def _place(_: object, __: object, given: str | None) -> Start | None:
-    from workers.api.setting_kinds import Milliseconds
-
-    if given is None:
-        return None
-    text = given.strip().lower()
-    if text in ("earliest", "latest"):
-        return "earliest" if text == "earliest" else "latest"
-    with contextlib.suppress(ValueError):
-        if text.isdecimal():
-            return int(text)
-        return datetime.fromisoformat(text.upper()).astimezone()
-    with contextlib.suppress(ValueError, OverflowError):
-        if (age := text.removesuffix("ago").strip())[-1:].isalpha():
-            return datetime.now(UTC) - timedelta(milliseconds=Milliseconds(0)(age))
-    raise click.BadParameter(
-        f"{given!r} is not earliest, latest, an offset, a date such as 2026-01-31 or "
-        "2026-01-31T09:30+01:00, or an age such as 2h"
-    )
+from tailrace._values import Start
 
 
 @click.command()
@@ -42,12 +18,14 @@ def _place(_: object, __: object, given: str | None) -> Start | None:
 @click.option(
     "--from",
     "start",
-    metavar=_PLACES,
+    metavar=options.PLACES,
     default="earliest",
-    callback=_place,
+    callback=options.place,
     help="Where to start. TIME is an ISO date, local unless it says, or an age such as 2h.",
 )
-@click.option("--until", metavar=_PLACES, callback=_place, help="Stop before this place.")
+@click.option(
+    "--until", metavar=options.PLACES, callback=options.place, help="Stop before this place."
+)
 @click.option(
     "--partition",
     "partitions",
@@ -55,6 +33,8 @@ def _place(_: object, __: object, given: str | None) -> Start | None:
     multiple=True,
     help="Read only this partition. May be repeated.",
 )
+@click.option("--group", help="Go on from this group's offsets, and commit what is printed.")
+@click.option("--uncommitted", is_flag=True, help="Print open and aborted transactions too.")
 @click.option("--follow", "-f", is_flag=True, help="Wait for new records, and do not stop.")
 @options.record_format
 @options.url
@@ -63,31 +43,55 @@ def consume(
     start: Start,
     until: Start | None,
     partitions: tuple[int, ...],
+    group: str | None,
+    uncommitted: bool,
     follow: bool,
     form: str,
     url: str,
 ) -> None:
     """Print a topic's records, one a line, up to its end.
 
-    Offsets that cannot be read are reported on standard error. If any were lost, exit 1.
+    Offsets that cannot be read are reported on standard error. If any were lost, or trimmed
+    before the group had read them, exit 1.
     """
     if follow and until is not None:
         raise click.UsageError("--follow never stops, so it cannot go with --until")
     options.connect(url)
+    if group is not None:  # So that it leaves the group, and the others need not wait for it.
+        signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     gaps: list[tailrace.Gap] = []
 
     def on_gap(gap: tailrace.Gap) -> None:
-        gaps[:] = [gap] if gap.reason == "lost" else gaps
+        gaps[:] = [gap] if consumer._core.is_loss(gap) else gaps
         say(f"Gap: {gap}")
 
     assign = {topic: partitions} if partitions else None
-    with tailrace.Consumer(url, topic, assign=assign, start=start, on_gap=on_gap) as consumer:
+    with tailrace.Consumer(
+        url,
+        topic,
+        group=group,
+        assign=assign,
+        start=start,
+        on_gap=on_gap,
+        isolation="read_uncommitted" if uncommitted else "read_committed",
+    ) as consumer:
         stop = "latest" if until is None else until
         ends = None if follow else consumer._driver.run(consumer._core.ends(stop))
         for chunk in consumer._chunks(ends):
             _write(encode_lines(chunk) if form == "json" else _text(chunk))
+            if group is not None:
+                _commit(consumer)
+        if group is not None:
+            _commit(consumer)
     if gaps:
         raise SystemExit(1)
+
+
+def _commit(consumer: tailrace.Consumer) -> None:
+    try:
+        consumer.commit()
+    except tailrace.RebalancedError as error:  # As after a long wait for a full pipe.
+        say(f"Some records will be read again: {error}")
 
 
 def _text(records: Iterator[tailrace.Record]) -> bytes:

@@ -68,12 +68,11 @@ def _in_use(lock: Path) -> bool:
     return False
 
 
-def _batches(run: "Run") -> Iterator[tuple[int, layout.BatchHeader]]:
-    at = 0
-    while run.data and at < len(run.data):
-        header = layout.read_header(run.data, at)
-        yield run.start.position + at, header
-        at += header.length + layout.UNCOUNTED_BYTES
+def _batches(run: "Run") -> Iterator[tuple[int, layout.BatchHeader, memoryview]]:
+    position = run.start.position
+    for header, batch in layout.split(run.data or memoryview(b"")):
+        yield position, header, batch
+        position += len(batch)
 
 
 def _gap(stored: "Stored", run: "Run", start_offset: int) -> Gap:
@@ -109,14 +108,27 @@ def dump(path: Path | None, data_dir: Path, records: bool, as_json: bool) -> Non
                 while not unpacker.finished:
                     sys.stdout.buffer.write(encode_lines(unpacker.records(MIB)))
             else:
-                for position, header in _batches(run):
-                    _print_batch(stored, file, position, header, as_json)
+                for position, header, batch in _batches(run):
+                    _print_batch(stored, file, position, header, batch, as_json)
     if damaged:
         raise SystemExit(1)
 
 
+def _kind(header: layout.BatchHeader, batch: memoryview) -> str:
+    from tailrace._records import markers
+
+    if header.attributes & layout.CONTROL:
+        return "commit" if markers.commits(batch) else "abort"
+    return "transactional" if header.attributes & layout.TRANSACTIONAL else "plain"
+
+
 def _print_batch(
-    stored: "Stored", file: Path, position: int, header: layout.BatchHeader, as_json: bool
+    stored: "Stored",
+    file: Path,
+    position: int,
+    header: layout.BatchHeader,
+    batch: memoryview,
+    as_json: bool,
 ) -> None:
     fields = {
         "topic": stored.topic,
@@ -130,6 +142,10 @@ def _print_batch(
         "epoch": header.epoch,
         "compression": layout.CODECS[header.attributes & layout.CODEC_MASK],
         "max_timestamp_ms": header.max_timestamp_ms,
+        "producer_id": header.producer_id,
+        "producer_epoch": header.producer_epoch,
+        "sequence": header.base_sequence,
+        "kind": _kind(header, batch),
     }
     plain = (f"{name}={value}" for name, value in fields.items())
     print(msgspec.json.encode(fields).decode() if as_json else " ".join(plain))

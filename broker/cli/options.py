@@ -1,12 +1,16 @@
 """The options that several commands take."""
 
+import contextlib
 from collections.abc import Iterable
+from datetime import UTC, datetime, timedelta
 
 import click
 
 import tailrace
+from tailrace._values import Start
 from tailrace._wire import DEFAULT_URL
 
+PLACES = "earliest|latest|OFFSET|TIME"
 _FIRST_CONTACT_SECONDS = 3.0
 
 url = click.option(
@@ -45,6 +49,27 @@ settings = click.option(
     callback=_split,
     help="A setting. May be repeated.",
 )
+
+
+def place(_: object, __: object, given: str | None) -> Start | None:
+    from workers.api.setting_kinds import Milliseconds
+
+    if given is None:
+        return None
+    text = given.strip().lower()
+    if text in ("earliest", "latest"):
+        return "earliest" if text == "earliest" else "latest"
+    with contextlib.suppress(ValueError):
+        if text.isdecimal():
+            return int(text)
+        return datetime.fromisoformat(text.upper()).astimezone()
+    with contextlib.suppress(ValueError, OverflowError):
+        if (age := text.removesuffix("ago").strip())[-1:].isalpha():
+            return datetime.now(UTC) - timedelta(milliseconds=Milliseconds(0)(age))
+    raise click.BadParameter(
+        f"{given!r} is not earliest, latest, an offset, a date such as 2026-01-31 or "
+        "2026-01-31T09:30+01:00, or an age such as 2h"
+    )
 
 
 def connect(address: str) -> tailrace.Admin:

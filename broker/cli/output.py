@@ -25,14 +25,17 @@ def print_json(value: object) -> None:
     sys.stdout.buffer.write(msgspec.json.format(msgspec.json.encode(value)) + b"\n")
 
 
-def print_table(heads: Sequence[str] | None, rows: Iterable[Sequence[object]]) -> None:
+def print_table(
+    heads: Sequence[str] | None, rows: Iterable[Sequence[object]], blank: str = "None"
+) -> None:
     from rich.console import Console
     from rich.table import Table
     from rich.text import Text
 
     table = Table(*heads or (), box=None, show_header=bool(heads), pad_edge=False)
     for row in rows:
-        table.add_row(*(Text(printable(str(cell)), overflow="fold") for cell in row))
+        cells = (blank if cell is None else printable(str(cell)) for cell in row)
+        table.add_row(*(Text(cell, overflow="fold") for cell in cells))
     console = Console(width=None if sys.stdout.isatty() else 1000)
     with console.capture() as captured:
         console.print(table)

@@ -5,9 +5,9 @@ from typing import Any
 
 from broker.front.account import Account
 from tailrace import _wire as wire
-from workers.api.link import Body, Usage
+from workers.api.link import Admit, Body, Reply, Usage, WriteMarkers
 
-Answer = tuple[wire.Reply, Sequence[memoryview]]
+Answer = tuple[Reply, Sequence[memoryview]]
 _NOTHING = memoryview(b"")
 
 
@@ -19,11 +19,11 @@ class Call:
         self.request_id = request_id
         self.tickets: dict[int, int] = {}
         """The worker of each share that is still out."""
-        self._reply: wire.Reply = wire.Done()
+        self._reply: Reply = wire.Done()
 
     def absorb(self, indexes: Sequence[int], body: Body, payloads: Sequence[memoryview]) -> None:
         """Take one worker's answer, or the error that stands for it, for those of the parts."""
-        assert isinstance(body, wire.Done | wire.Error)
+        assert isinstance(body, Reply)
         self._reply = body
 
     def impatient(self) -> bool:
@@ -66,14 +66,29 @@ class InfoCall(Call):
         return self._describe(self._log_bytes), ()
 
 
+class ListCall(Call):
+    """Joins what every worker has found. It fails if any does, since a part would look whole."""
+
+    def absorb(self, indexes: Sequence[int], body: Body, payloads: Sequence[memoryview]) -> None:
+        assert isinstance(body, wire.Groups | wire.Transactions | wire.Error)
+        known: Any = self._reply
+        if isinstance(known, wire.Done) or isinstance(body, wire.Error):
+            self._reply = body
+        elif not isinstance(known, wire.Error):
+            known.found += body.found
+
+
 class AlignedCall(Call):
-    """A produce or an offsets request: the reply has a part for each of the request's."""
+    """The reply has a part for each of the request's."""
 
     def __init__(
-        self, account: Account, request_id: int, request: wire.Produce | wire.OffsetsRequest
+        self,
+        account: Account,
+        request_id: int,
+        request: wire.Produce | wire.OffsetsRequest | Admit | WriteMarkers,
     ) -> None:
         super().__init__(account, request_id)
-        self._produces = isinstance(request, wire.Produce)
+        self._produces = not isinstance(request, wire.OffsetsRequest)
         self._parts: list[Any] = [None] * len(request.parts)
 
     def absorb(self, indexes: Sequence[int], body: Body, payloads: Sequence[memoryview]) -> None:

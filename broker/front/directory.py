@@ -7,11 +7,10 @@ import msgspec
 
 from tailrace import __version__
 from tailrace import _wire as wire
-from tailrace._client.arguments import topic_name
-from tailrace._errors import UnknownPartitionError, UnknownTopicError
+from tailrace._errors import UnknownTopicError
 from tailrace._values import BrokerInfo, WorkerInfo
 from workers.api.settings import BrokerSettings
-from workers.api.topics import Catalog, Topic, owner_of
+from workers.api.topics import INTERNAL, Catalog, Topic, owner_of
 
 _THIS_NODE = 0
 
@@ -22,29 +21,19 @@ class Directory:
         self.workers = [WorkerInfo(index, None, None, 0) for index in range(settings.workers)]
         self._settings = settings
 
-    def topic(self, name: str) -> Topic:
-        topic = self.catalog.topics.get(name)
-        if topic is None:
-            raise UnknownTopicError(f"there is no topic {topic_name(name)!r}")
-        return topic
-
-    def locate(self, part: wire.Part) -> int:
+    def locate(self, part: wire.Part, *, internal: bool = False) -> int:
         """Return the part's worker, and pin the part to the topic that has its name now."""
-        topic = self.topic(part.topic)
-        if part.topic_id not in (0, topic.id):
-            raise UnknownTopicError(f"topic {topic.name!r} was deleted; another has its name now")
-        if part.partition >= topic.partitions:
-            raise UnknownPartitionError(
-                f"topic {topic.name!r} has no partition {part.partition}: its partitions are "
-                f"0 to {topic.partitions - 1}"
-            )
-        part.topic_id = topic.id
-        return owner_of(topic.name, part.partition, len(self.workers))
+        if not (internal and part.topic in INTERNAL):
+            self.catalog.pin(part)
+        return self.owner(part.topic, part.partition)
+
+    def owner(self, topic: str, partition: int) -> int:
+        return owner_of(topic, partition, len(self.workers))
 
     def metadata(self, names: list[str] | None) -> wire.Metadata | wire.Error:
         try:
             wanted = self.catalog.topics if names is None else dict.fromkeys(names)
-            topics = [self._describe(self.topic(name)) for name in wanted]
+            topics = [self._describe(self.catalog.topic(name)) for name in wanted]
         except UnknownTopicError as error:
             return wire.Error.of(error)
         return wire.Metadata(self.catalog.version, [(_THIS_NODE, None)], topics)

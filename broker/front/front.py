@@ -10,7 +10,7 @@ from typing import NamedTuple
 import msgspec
 
 from broker.front.account import Account, Deliver
-from broker.front.calls import AlignedCall, Call, FetchCall, InfoCall, LookupCall
+from broker.front.calls import AlignedCall, Call, FetchCall, InfoCall, ListCall, LookupCall
 from broker.front.directory import Directory
 from tailrace import _wire as wire
 from tailrace._client.arguments import topic_name
@@ -24,9 +24,21 @@ from tailrace._errors import (
 from tailrace._limits import MAX_FETCH_BYTES, MAX_REQUEST_BYTES, MIB, format_bytes
 from tailrace._values import WorkerInfo
 from workers.api.extents import Extent, Mappings
-from workers.api.link import NO_TICKET, Body, Hurry, Link
+from workers.api.link import (
+    NO_TICKET,
+    Admit,
+    Body,
+    Hurry,
+    Inquire,
+    Link,
+    PeerRequest,
+    Reply,
+    Request,
+    Verdict,
+    WriteMarkers,
+)
 from workers.api.settings import BrokerSettings
-from workers.api.topics import Catalog
+from workers.api.topics import Catalog, coordinator_for
 
 _MAX_BACKLOG_BYTES = 64 * MIB
 """Of requests that wait for room in the rings, shared out among the workers."""
@@ -46,6 +58,14 @@ class _Share(NamedTuple):
     cost_bytes: int
 
 
+class _PeerAccount(Account):
+    """Of a worker that calls the others."""
+
+    def __init__(self, link: Link) -> None:
+        super().__init__(b"")
+        self.link = link
+
+
 class Front:
     def __init__(self, settings: BrokerSettings, deliver: Deliver) -> None:
         self.links: dict[int, Link] = {}
@@ -55,6 +75,7 @@ class Front:
         self._directory = Directory(settings)
         self._shares: list[dict[int, _Share]] = [{} for _ in range(settings.workers)]
         """For each worker, by ticket."""
+        self._peers: dict[int, _PeerAccount] = {}
         self._tickets = itertools.count(NO_TICKET + 1)
         self._deadlines: list[tuple[float, int, Call]] = []
         self._draining = False
@@ -70,7 +91,7 @@ class Front:
     # From clients
 
     def submit(
-        self, account: Account, request_id: int, request: wire.Request, payloads: list[memoryview]
+        self, account: Account, request_id: int, request: Request, payloads: list[memoryview]
     ) -> None:
         """Answer through `deliver`, now or later, exactly once."""
         if isinstance(request, wire.Ping):
@@ -79,21 +100,22 @@ class Front:
             return
         try:
             account.check_reading()
-            if self._draining or self._directory.catalog.version < 0:
+            refused = self._draining and not isinstance(request, PeerRequest)
+            if refused or self._directory.catalog.version < 0:
                 raise BrokerUnavailableError("the broker is starting or stopping")
             call = self._start(account, request_id, request, payloads)
         except TailraceError as error:
-            self._deliver(account, request_id, wire.Error.of(error), ())
+            self._reply(account, request_id, wire.Error.of(error), ())
             return
         account.pending[call] = request_id
         self._progress(call)
 
     def _start(
-        self, account: Account, request_id: int, request: wire.Request, payloads: list[memoryview]
+        self, account: Account, request_id: int, request: Request, payloads: list[memoryview]
     ) -> Call:
         _check_payloads(request, payloads)
         call: Call
-        if isinstance(request, wire.Produce | wire.OffsetsRequest):
+        if isinstance(request, wire.Produce | wire.OffsetsRequest | Admit | WriteMarkers):
             call = AlignedCall(account, request_id, request)
             self._scatter(call, request, payloads)
         elif isinstance(request, wire.Fetch):
@@ -110,16 +132,32 @@ class Front:
             for worker in self.links:
                 self._send(call, worker, request)
             self._set_deadline(call, _INFO_SECONDS)
+        elif isinstance(request, wire.ListRequest):
+            call = ListCall(account, request_id)
+            for worker in range(self._settings.workers):
+                self._send(call, worker, request)
+        elif isinstance(request, wire.CoordinatorRequest | Inquire):
+            call = Call(account, request_id)
+            subject = request.producer.id if isinstance(request, Inquire) else request
+            self._send(call, self._directory.owner(*coordinator_for(subject)), request)
         else:
             call = Call(account, request_id)
             self._send(call, 0, request)
         return call
 
-    def _scatter(self, call: Call, request: wire.PartsRequest, payloads: list[memoryview]) -> None:
+    def _scatter(
+        self,
+        call: Call,
+        request: wire.PartsRequest | Admit | WriteMarkers,
+        payloads: list[memoryview],
+    ) -> None:
         by_worker: dict[int, list[int]] = {}
+        internal = isinstance(request, PeerRequest)
         for index, part in enumerate(request.parts):
             try:
-                by_worker.setdefault(self._directory.locate(part), []).append(index)
+                by_worker.setdefault(self._directory.locate(part, internal=internal), []).append(
+                    index
+                )
             except TailraceError as error:
                 call.absorb([index], wire.Error.of(error), ())
         for worker, indexes in by_worker.items():
@@ -135,7 +173,7 @@ class Front:
         self,
         call: Call,
         worker: int,
-        request: wire.Request,
+        request: Request,
         payloads: Sequence[memoryview] = (),
         indexes: Sequence[int] = (),
     ) -> None:
@@ -171,7 +209,16 @@ class Front:
     def _answer(self, call: Call) -> None:
         if call.account.pending.pop(call, None) is not None:
             reply, payloads = call.answer(self._directory.catalog.version)
-            self._deliver(call.account, call.request_id, reply, payloads)
+            self._reply(call.account, call.request_id, reply, payloads)
+
+    def _reply(
+        self, account: Account, request_id: int, reply: Reply, payloads: Sequence[memoryview]
+    ) -> None:
+        if not isinstance(account, _PeerAccount):
+            assert not isinstance(reply, Verdict)
+            self._deliver(account, request_id, reply, payloads)
+        elif account.link in self.links.values():
+            account.link.send(request_id, reply)
 
     def expire(self) -> float:
         """Answer the calls that have waited long enough. Return the seconds until the next has."""
@@ -185,7 +232,7 @@ class Front:
         return math.inf
 
     def drain(self) -> None:
-        """Take no more requests, and end the fetches that are parked."""
+        """Take no more requests, and end the fetches and heartbeats that are parked."""
         self._draining = True
         for shares in self._shares:
             for share in shares.values():
@@ -195,6 +242,7 @@ class Front:
 
     def attach(self, worker: WorkerInfo, link: Link) -> None:
         self.links[worker.id] = link
+        self._peers[worker.id] = _PeerAccount(link)
         self._directory.workers[worker.id] = worker
         link.send(NO_TICKET, self._directory.catalog)
 
@@ -214,6 +262,8 @@ class Front:
         for ticket, body, payloads in link.receive():
             if isinstance(body, Catalog):
                 self._adopt(body)
+            elif isinstance(body, PeerRequest):
+                self.submit(self._peers[worker], ticket, body, [])
             else:
                 self._settle(worker, ticket, body, payloads)
         link.channel.release()
@@ -256,7 +306,7 @@ class Front:
         return view if lend else memoryview(bytes(view))
 
 
-def _check_payloads(request: wire.Request, payloads: list[memoryview]) -> None:
+def _check_payloads(request: Request, payloads: list[memoryview]) -> None:
     expected = len(request.parts) if isinstance(request, wire.Produce) else 0
     if len(payloads) != expected:
         raise ProtocolError(f"the request needs {expected} payload frames, not {len(payloads)}")

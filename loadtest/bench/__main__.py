@@ -2,10 +2,10 @@
 
 import click
 
-from loadtest.bench import footprint, harness, speed, storage, upkeep
+from loadtest.bench import coordination, footprint, harness, speed, storage, upkeep
 from loadtest.servers import MissingServerError
 
-SUITES = speed.SUITES | footprint.SUITES | storage.SUITES | upkeep.SUITES
+SUITES = speed.SUITES | footprint.SUITES | storage.SUITES | upkeep.SUITES | coordination.SUITES
 
 
 @click.command()

@@ -69,7 +69,10 @@ def run(suite: Suite, rounds: int, scale: float) -> Iterator[list[str]]:
         cells = [row.title, f"{_spread(samples[row.ours])} {row.unit}", "", ""]
         if row.peer:
             figure /= statistics.median(samples[row.peer])
-            cells[2:] = f"{row.peer}: {_spread(samples[row.peer])}", f"{figure:.2f}"
+            cells[2:] = (
+                f"{row.peer}: {_spread(samples[row.peer])}",
+                f"{figure:.{2 if figure >= 0.1 else 3}f}",
+            )
         yield [*cells, _verdict(row, figure)]
 
 

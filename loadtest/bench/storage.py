@@ -89,7 +89,9 @@ def _small_batches(url: str, topic: str, partitions: int, batches: int, rounds: 
     batch = BatchBuilder().build_one(
         msgspec.msgpack.encode([bytes(SIZE)] * _SMALL_BATCH_RECORDS), 1
     )
-    request = wire.Produce([wire.Part(topic, n % partitions) for n in range(batches)], "batch")
+    request = wire.Produce(
+        [wire.ProducePart(topic, n % partitions) for n in range(batches)], "batch"
+    )
     before = trials.stored(url, topic)
     with _connected(url) as socket:
         started = time.perf_counter()

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from datetime import UTC, datetime, timedelta
 from typing import Any
 
 import msgspec
@@ -9,11 +10,19 @@ import msgspec
 from tailrace import _wire as wire
 from tailrace._client import arguments
 from tailrace._client.session import Script, Session
-from tailrace._errors import InvalidSettingError, StorageError, TailraceError
-from tailrace._values import BrokerInfo, PartitionDescription, SettingValue, TopicDescription
+from tailrace._errors import InvalidSettingError, OffsetOutOfRangeError, StorageError, TailraceError
+from tailrace._values import (
+    BrokerInfo,
+    Isolation,
+    PartitionDescription,
+    SettingValue,
+    Start,
+    TopicDescription,
+)
 
 DEFAULT_TIMEOUT = 15.0
 _PARTS_PER_REQUEST = 1024
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _Kind = Callable[[list[Any]], wire.OffsetsRequest]
 
 
@@ -73,6 +82,31 @@ class AdminCore:
                         found[index] = answer
         return error
 
+    def resolve(
+        self, slots: Iterable[wire.Slot], start: Start, isolation: Isolation
+    ) -> Script[list[int]]:
+        """The offset that `start` stands for in each partition."""
+        ms = None
+        if isinstance(start, datetime):
+            # Rounded up, since a record of the millisecond that it lies in may be older than it.
+            ms = -((_EPOCH - start) // timedelta(milliseconds=1))
+        parts = [wire.OffsetsPart(*slot, ms) for slot in slots]
+        offsets = []
+        for part, found in zip(parts, (yield from self.offsets(parts)), strict=True):
+            if start == "earliest":
+                offsets.append(found.start_offset)
+            elif not isinstance(start, int):
+                end = found.stable_offset if isolation == "read_committed" else found.end_offset
+                offsets.append(end if found.offset is None else found.offset)
+            elif start <= found.end_offset:
+                offsets.append(start)
+            else:
+                raise OffsetOutOfRangeError(
+                    f"offset {start} is past the end ({found.end_offset}) of partition "
+                    f"{part.partition} of topic {part.topic!r}"
+                )
+        return offsets
+
     def _change(self, request: wire.CatalogRequest) -> Script[None]:
         arguments.topic_name(request.topic)
         yield from self._session.ask(request, wire.Done, self.timeout)
@@ -101,7 +135,12 @@ class AdminCore:
         parts = [wire.OffsetsPart(name, number, topic.id) for number in range(len(topic.owners))]
         partitions = [
             PartitionDescription(
-                number, found.start_offset, found.end_offset, found.size_bytes, found.problems
+                number,
+                found.start_offset,
+                found.end_offset,
+                found.stable_offset,
+                found.size_bytes,
+                found.problems,
             )
             for number, found in enumerate((yield from self.offsets(parts)))
         ]

@@ -1,10 +1,15 @@
 """Checks of what applications pass to the clients."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from datetime import datetime
+from typing import TypeVar
 
 from tailrace._errors import InvalidArgumentError, InvalidTopicError
-from tailrace._limits import MAX_TOPIC_NAME
+from tailrace._limits import MAX_LABEL, MAX_TOPIC_NAME, MIN_TIMEOUT_MS
+from tailrace._values import Start
+
+Function = TypeVar("Function", bound=Callable[..., object])
 
 
 def seconds(name: str, value: float, *, allow_zero: bool = False) -> float:
@@ -12,6 +17,30 @@ def seconds(name: str, value: float, *, allow_zero: bool = False) -> float:
         raise InvalidArgumentError(f"{name} must be a number of seconds, not {value!r}")
     if value == 0 and not allow_zero:
         raise InvalidArgumentError(f"{name} must be more than 0 seconds")
+    return value
+
+
+def timeout_ms(name: str, value: float, most_ms: int) -> int:
+    """Return the seconds of a time-out that the broker keeps, in milliseconds."""
+    if not MIN_TIMEOUT_MS <= seconds(name, value) * 1000 <= most_ms:
+        raise InvalidArgumentError(
+            f"{name} must be {MIN_TIMEOUT_MS / 1000:g} to {most_ms / 1000:g} seconds, not {value:g}"
+        )
+    return round(value * 1000)
+
+
+def label(name: str, value: str) -> str:
+    """Return `value` if it can name a group, a member or a transactional producer."""
+    if not (isinstance(value, str) and 0 < len(value) <= MAX_LABEL and value.isprintable()):
+        raise InvalidArgumentError(
+            f"{name} must be 1 to {MAX_LABEL} printable characters, not {ascii(value)[:300]}"
+        )
+    return value
+
+
+def function(name: str, value: Function | None) -> Function | None:
+    if not (value is None or callable(value)):
+        raise InvalidArgumentError(f"{name} must be a function, not {value!r}")
     return value
 
 
@@ -25,6 +54,17 @@ def choice(name: str, value: str, choices: Sequence[str]) -> str:
     if value not in choices:
         raise InvalidArgumentError(f"{name} must be one of {', '.join(choices)}; not {value!r}")
     return value
+
+
+def start(value: Start) -> Start:
+    if isinstance(value, datetime):
+        if value.utcoffset() is None:
+            raise InvalidArgumentError(f"{value} has no time zone; give it one, such as UTC")
+        return value
+    if isinstance(value, str):
+        choice("start, unless an offset or a datetime,", value, ("earliest", "latest"))
+        return value
+    return whole_number("an offset", value)
 
 
 def topic_name(name: str) -> str:

@@ -1,22 +1,37 @@
 """The blocking clients, for threads and for gevent. `tailrace.aio` mirrors them."""
 
 import atexit
+import contextlib
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import chain
 from types import TracebackType
 from typing import Self
 
-from tailrace._client import admin, consumer, producer
-from tailrace._client.consumer import Ends, Start
+from tailrace._client import admin, consumer, membership, producer
+from tailrace._client.consumer import Ends
+from tailrace._client.group_admin import GroupAdminCore, Places
+from tailrace._client.group_consumer import Enlistment, Offsets, in_group, make_core
 from tailrace._client.session import Session
 from tailrace._client.thread_driver import ThreadDriver
-from tailrace._errors import TailraceError
+from tailrace._errors import ClosedError, TailraceError
 from tailrace._records.rows import Headers
-from tailrace._values import Ack, BrokerInfo, Gap, Record, SettingValue, TopicDescription
+from tailrace._values import (
+    Ack,
+    BrokerInfo,
+    Gap,
+    GroupDescription,
+    Isolation,
+    Record,
+    SettingValue,
+    Start,
+    TopicDescription,
+    TransactionDescription,
+)
 from tailrace._wire import DEFAULT_URL, Payload
 
 _TICK_SECONDS = (0.001, 0.005)
+_HEARTBEAT_TICK_SECONDS = 0.1
 _log = logging.getLogger("tailrace")
 
 
@@ -44,9 +59,19 @@ class Producer:
         delivery_timeout: float = producer.DEFAULT_DELIVERY_TIMEOUT,
         compression: str | None = None,
         partitioner: str = "murmur2",
+        idempotent: bool = True,
+        transactional_id: str | None = None,
+        transaction_timeout: float = producer.DEFAULT_TRANSACTION_TIMEOUT,
     ) -> None:
         options = producer.ProducerOptions(
-            linger, buffer_bytes, delivery_timeout, compression, partitioner
+            linger,
+            buffer_bytes,
+            delivery_timeout,
+            compression,
+            partitioner,
+            idempotent,
+            transactional_id,
+            transaction_timeout,
         )
         self._session = Session(url)
         self._driver = ThreadDriver(self._session, lambda: self._core.advance())
@@ -54,6 +79,11 @@ class Producer:
             self._session, options, self, Receipt, self._driver.nudge
         )
         self._driver.on_interrupt = self._core.interrupted
+        try:
+            self._driver.run(self._core.open())
+        except BaseException:
+            self._driver.close("the producer is closed")
+            raise
         self._driver.start_ticking(sorted((linger, *_TICK_SECONDS))[1])
         atexit.register(self._close_briefly)
 
@@ -89,6 +119,23 @@ class Producer:
         return self._driver.run(
             self._core.send_many(topic, values, keys, headers, timestamps_ms, partition)
         )
+
+    @contextlib.contextmanager
+    def transaction(self, consumer: "Consumer | None" = None) -> Iterator[None]:
+        """Commit all that is sent in the block, with the consumer's positions, or else none of it.
+
+        An exception aborts, and takes the consumer back to its last commit.
+        """
+        transactor = self._core.transactor
+        with Enlistment(consumer) as reader:
+            self._driver.run(transactor.begin())
+            try:
+                yield
+                self._driver.run(transactor.commit(reader.offsets()))
+            except BaseException as cause:
+                if not self._session.closed:
+                    self._driver.run(transactor.abort(cause))
+                raise
 
     def flush(self, timeout: float | None = None) -> None:
         """Wait for all records sent so far. Raise, once, if any failed since the last flush."""
@@ -130,27 +177,53 @@ class Consumer(consumer.Positions):
         self,
         url: str = DEFAULT_URL,
         *topics: str,
+        group: str | None = None,
         assign: Mapping[str, Iterable[int]] | None = None,
         start: Start = "earliest",
         fetch_bytes: int = consumer.DEFAULT_FETCH_BYTES,
         on_gap: Callable[[Gap], object] | None = None,
         timeout: float = admin.DEFAULT_TIMEOUT,
+        isolation: Isolation = "read_committed",
+        member_id: str | None = None,
+        session_timeout: float = membership.DEFAULT_SESSION_TIMEOUT,
+        max_poll_interval: float = membership.DEFAULT_MAX_POLL_INTERVAL,
+        on_assign: membership.OnPartitions | None = None,
+        on_revoke: membership.OnPartitions | None = None,
     ) -> None:
-        options = consumer.ConsumerOptions(topics, assign, start, fetch_bytes, on_gap, timeout)
-        session = Session(url)
-        self._driver = ThreadDriver(session, session.advance)
-        self._core = consumer.ConsumerCore(session, options)
+        joining = membership.options(
+            group, member_id, session_timeout, max_poll_interval, on_assign, on_revoke
+        )
+        options = consumer.ConsumerOptions(
+            topics, assign, start, fetch_bytes, on_gap, timeout, isolation, joining
+        )
+        self._session = Session(url)
+        self._driver: ThreadDriver = ThreadDriver(self._session, lambda: self._core.advance())
+        self._core = make_core(self._session, options)
         try:
             self._driver.run(self._core.open())
         except BaseException:
             self.close()
             raise
+        if joining and not options.picks_partitions:
+            interval = membership.heartbeat_seconds(joining.session_timeout_ms)
+            self._driver.start_ticking(min(interval / 4, _HEARTBEAT_TICK_SECONDS))
+            atexit.register(self.close)
+
+    def _call_back(self) -> bool:
+        """Run the callbacks that are due, outside the lock. Return whether any was."""
+        calls = self._core.calls
+        due = bool(calls)
+        while calls:
+            calls.popleft()()
+        return due
 
     def poll(self, timeout: float = 1.0, max_records: int | None = None) -> list[Record]:
         """Return the records that are ready. Empty means the broker had none for `timeout`."""
         deadline = self._core.deadline(timeout, max_records)
         while self._driver.run(self._core.wait(deadline)):
-            if records := self._core.take_list(max_records):
+            if not self._call_back() and (
+                records := self._driver.call(self._core.take_list, max_records)
+            ):
                 return records
         return []
 
@@ -167,7 +240,9 @@ class Consumer(consumer.Positions):
             try:
                 if not self._driver.run(self._core.wait(ends=ends)):
                     return
-                chunk = self._core.take()
+                if self._call_back():
+                    continue
+                chunk = self._driver.call(self._core.take)
             except BaseException as error:  # noqa: BLE001
                 # Raised here, it would end the iteration, which would then look complete.
                 chunk = _raising(error)
@@ -181,22 +256,41 @@ class Consumer(consumer.Positions):
         """How many offsets lie between the position and the end, for each partition."""
         return self._driver.run(self._core.lag())
 
+    def commit(self, offsets: Offsets = None) -> None:
+        """Store the group's place, durably: after all that has been handed out, or as given.
+
+        `offsets` is the last record that is done, or {(topic, partition): next_offset}.
+        """
+        self._driver.run(in_group(self._core, "commit").commit(offsets))
+
     def close(self) -> None:
-        self._driver.close("the consumer is closed")
+        """Leave the group, without committing, and let go of the connection."""
+        atexit.unregister(self.close)
+        try:
+            with contextlib.suppress(ClosedError):
+                self._driver.run(self._core.leave())
+        finally:
+            self._driver.close("the consumer is closed")
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def __exit__(self, kind: object, *_: object) -> None:
+        try:
+            if kind is None:
+                self._driver.call(self._core.announce_end)
+                self._call_back()
+        finally:
+            self.close()
 
 
 class Admin:
-    """Manages topics. Threads may share one. A call fails after `timeout` without an answer."""
+    """Manages topics and groups. Threads may share one. A call waits `timeout` for an answer."""
 
     def __init__(self, url: str = DEFAULT_URL, *, timeout: float = admin.DEFAULT_TIMEOUT) -> None:
         session = Session(url)
         self._core = admin.AdminCore(session, timeout)
+        self._groups = GroupAdminCore(session, self._core)
         self._driver = ThreadDriver(session, session.advance)
 
     def create_topic(
@@ -233,6 +327,34 @@ class Admin:
     def offset_at(self, topic: str, partition: int, timestamp_ms: int) -> int | None:
         """The offset of the first record at or after that time, or None."""
         return self._driver.run(self._core.offset_at(topic, partition, timestamp_ms))
+
+    def list_groups(self) -> list[str]:
+        return self._driver.run(self._groups.list_groups())
+
+    def describe_group(self, group: str) -> GroupDescription:
+        """Its members, and its committed offset and lag in each partition."""
+        return self._driver.run(self._groups.describe_group(group))
+
+    def reset_group(
+        self, group: str, to: Places, *, topics: Iterable[str] | None = None, dry_run: bool = False
+    ) -> dict[tuple[str, int], int]:
+        """Set the offsets of a group that has no members, and return them.
+
+        `to` is whatever a consumer's `start` takes, or a mapping of (topic, partition) to that.
+        """
+        return self._driver.run(self._groups.reset_group(group, to, topics, dry_run))
+
+    def delete_group(self, group: str) -> None:
+        """Remove the offsets of a group that has no members."""
+        self._driver.run(self._groups.delete_group(group))
+
+    def list_transactions(self) -> list[TransactionDescription]:
+        """Those that have not ended."""
+        return self._driver.run(self._groups.list_transactions())
+
+    def abort_transaction(self, transactional_id: str) -> None:
+        """Abort its open transaction. The producer is told, and may begin another."""
+        self._driver.run(self._groups.abort_transaction(transactional_id))
 
     def info(self) -> BrokerInfo:
         return self._driver.run(self._core.info())

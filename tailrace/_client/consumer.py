@@ -4,53 +4,42 @@ Records are decoded a chunk at a time and handed out through a plain list iterat
 loop runs no Python of ours for each record. What is left in that iterator gives the position.
 """
 
+import functools
 import logging
 from bisect import bisect_left
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from datetime import UTC, datetime, timedelta
 from itertools import islice
 from operator import attrgetter, length_hint
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, get_args
 
-from tailrace import _wire as wire
 from tailrace._client import arguments
 from tailrace._client.admin import AdminCore
 from tailrace._client.fetcher import Cursor, Fetcher
+from tailrace._client.membership import GroupOptions
 from tailrace._client.session import NEVER, Script, Session
 from tailrace._errors import (
     DataLossError,
     InvalidArgumentError,
-    OffsetOutOfRangeError,
     TailraceError,
     UnknownPartitionError,
     UnknownTopicError,
 )
-from tailrace._limits import KIB, MAX_FETCH_BYTES, MIB
-from tailrace._values import Gap, Record
+from tailrace._limits import KIB, MAX_FETCH_BYTES, MAX_SUBSCRIBED_TOPICS, MIB
+from tailrace._values import Gap, Isolation, Record, Start
 
 if TYPE_CHECKING:
+    from tailrace._client.loop_driver import LoopDriver
+    from tailrace._client.thread_driver import ThreadDriver
     from tailrace._records.unpacker import Unpacker
 
-Start = Literal["earliest", "latest"] | int | datetime
 Key = tuple[str, int]
 Ends = dict[Cursor, int]
 
 DEFAULT_FETCH_BYTES = MIB
 _CHUNK_BYTES = 256 * KIB
 _MAX_POLL_CHUNKS = 16
-_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _log = logging.getLogger("tailrace")
-
-
-def _check_start(start: Start) -> Start:
-    if isinstance(start, datetime):
-        if start.utcoffset() is None:
-            raise InvalidArgumentError(f"{start} has no time zone; give it one, such as UTC")
-        return start
-    if isinstance(start, str):
-        arguments.choice("start, unless an offset or a datetime,", start, ("earliest", "latest"))
-        return start
-    return arguments.whole_number("an offset", start)
 
 
 class ConsumerOptions:
@@ -62,6 +51,8 @@ class ConsumerOptions:
         fetch_bytes: int,
         on_gap: Callable[[Gap], object] | None,
         timeout: float,
+        isolation: Isolation = "read_committed",
+        group: GroupOptions | None = None,
     ) -> None:
         self.wanted: dict[str, list[int] | None] = dict.fromkeys(map(arguments.topic_name, topics))
         """The partitions of each topic, or None for all that it has and will have."""
@@ -69,18 +60,28 @@ class ConsumerOptions:
             isinstance(partitions, Iterable) for partitions in (assign or {}).values()
         ):
             raise InvalidArgumentError(f"assign must be like {{'orders': [0, 1]}}, not {assign!r}")
-        if not (on_gap is None or callable(on_gap)):
-            raise InvalidArgumentError(f"on_gap must be a function, not {on_gap!r}")
         for topic, partitions in (assign or {}).items():
             numbers = {arguments.whole_number("a partition", number) for number in partitions}
             self.wanted[arguments.topic_name(topic)] = sorted(numbers)
         if not self.wanted:
             raise InvalidArgumentError("a consumer needs a topic, or `assign`")
-        self.start = _check_start(start)
+        self.start = arguments.start(start)
         self.fetch_bytes = min(
             arguments.whole_number("fetch_bytes", fetch_bytes, 1), MAX_FETCH_BYTES
         )
-        self.on_gap = on_gap
+        self.on_gap = arguments.function("on_gap", on_gap)
+        arguments.choice("isolation", isolation, get_args(Isolation))
+        self.isolation = isolation
+        self.group = group
+        self.picks_partitions = bool(assign)
+        if group and assign and group.member_id:
+            raise InvalidArgumentError(
+                "a consumer with `assign` joins no group, so it has no member_id"
+            )
+        if group and len(self.wanted) > MAX_SUBSCRIBED_TOPICS:
+            raise InvalidArgumentError(
+                f"a group's member reads at most {MAX_SUBSCRIBED_TOPICS} topics"
+            )
         self.timeout = arguments.seconds("timeout", timeout)
 
 
@@ -95,13 +96,51 @@ class ConsumerCore:
         self._session = session
         self._options = options
         self._admin = AdminCore(session, options.timeout)
-        self._fetcher = Fetcher(session, options.fetch_bytes)
+        self._fetcher = Fetcher(session, options.fetch_bytes, options.isolation)
         self._cursors: dict[Key, Cursor] = {}
         self._current: Cursor | None = None
         """Whose piece is being decoded, or whose records are being handed out."""
         self._unpacker: Unpacker | None = None
         self._chunk: list[Record] = []
         self._unhanded: Iterator[Record] = iter(self._chunk)
+        self.calls: deque[Callable[[], object]] = deque()
+        """The application's callbacks that are due. They run before any more is handed out."""
+
+    def advance(self) -> float:
+        return self._session.advance()
+
+    # What a group does otherwise
+
+    def _place(self, cursors: list[Cursor], start: Start) -> Script[None]:
+        for cursor, offset in (yield from self._resolve(cursors, start)).items():
+            cursor.move(offset)
+
+    def _forget(self, topic: str) -> None:
+        """Note that it was deleted."""
+
+    def _attend(self, started_at: float) -> Script[float]:
+        """Follow changes to what is read. Return when to do so again."""
+        if self._fetcher.outdated:
+            yield from self._assign("earliest")
+        return NEVER
+
+    def _may_hand_out(self) -> bool:
+        return True
+
+    def _own(self) -> Iterable[Cursor]:
+        return self._cursors.values()
+
+    def _owns(self, cursor: Cursor) -> bool:
+        return True
+
+    def is_loss(self, gap: Gap) -> bool:
+        return gap.reason == "lost"
+
+    def announce_end(self) -> None:
+        """Queue the callbacks that a clean end owes the application."""
+
+    def leave(self) -> Script[None]:
+        yield from ()
 
     # Scripts
 
@@ -126,9 +165,8 @@ class ConsumerCore:
                 if cursor is None:
                     added.append(cursor := Cursor(topic.name, topic.id, number, 0))
                 lanes[cursor] = ways[number]
-        for cursor, offset in (yield from self._resolve(added, start)).items():
-            cursor.move(offset)
-            self._cursors[cursor.topic, cursor.partition] = cursor
+        yield from self._place(added, start)
+        self._cursors.update({(cursor.topic, cursor.partition): cursor for cursor in added})
         self._fetcher.assign(lanes, metadata.catalog_version)
 
     def _drop_deleted(self, ids: dict[str, int]) -> None:
@@ -140,6 +178,7 @@ class ConsumerCore:
             if name not in known:
                 raise UnknownTopicError(f"there is no topic {name!r}")
             self._fetcher.outdated = True
+            self._forget(name)
             if len(self._options.wanted) > 1:
                 del self._options.wanted[name]
                 for key in [key for key in self._cursors if key[0] == name]:
@@ -147,44 +186,30 @@ class ConsumerCore:
             raise UnknownTopicError(f"topic {name!r} was deleted")
 
     def _resolve(self, cursors: Iterable[Cursor], start: Start) -> Script[dict[Cursor, int]]:
-        # Rounded up, since a record of the millisecond that `start` lies in may be older than it.
-        ms = (
-            -((_EPOCH - start) // timedelta(milliseconds=1))
-            if isinstance(start, datetime)
-            else None
-        )
-        parts = {c: wire.OffsetsPart(c.topic, c.partition, c.topic_id, ms) for c in cursors}
-        answers = yield from self._admin.offsets(list(parts.values()))
-        offsets = {}
-        for cursor, found in zip(parts, answers, strict=True):
-            if start == "earliest":
-                offsets[cursor] = found.start_offset
-            elif not isinstance(start, int):
-                offsets[cursor] = found.end_offset if found.offset is None else found.offset
-            elif start <= found.end_offset:
-                offsets[cursor] = start
-            else:
-                raise OffsetOutOfRangeError(
-                    f"offset {start} is past the end ({found.end_offset}) of partition "
-                    f"{cursor.partition} of topic {cursor.topic!r}"
-                )
-        return offsets
+        asked = list(cursors)
+        slots = [cursor.slot for cursor in asked]
+        offsets = yield from self._admin.resolve(slots, start, self._options.isolation)
+        return dict(zip(asked, offsets, strict=True))
 
     def seek(self, topic: str, partition: int, start: Start) -> Script[None]:
         cursor = self._cursor(topic, partition)
-        offsets = yield from self._resolve([cursor], _check_start(start))
+        offsets = yield from self._resolve([cursor], arguments.start(start))
         self._move(cursor, offsets[cursor], 0)
 
     def ends(self, until: Start = "latest") -> Script[Ends]:
         """Where each partition ends now, or reaches `until` if that is sooner."""
         yield from self._assign("earliest")
+        latest = yield from self._resolve(self._own(), "latest")
+        if until == "latest":
+            return latest
         if not isinstance(until, int):
-            return (yield from self._resolve(self._cursors.values(), until))
-        latest = yield from self._resolve(self._cursors.values(), "latest")
+            found = yield from self._resolve(latest, until)
+            return {cursor: min(end, found[cursor]) for cursor, end in latest.items()}
         return {cursor: min(end, until) for cursor, end in latest.items()}
 
     def lag(self) -> Script[dict[Key, int]]:
-        ends = yield from self.ends()
+        yield from self._assign("earliest")
+        ends = yield from self._resolve(self._own(), "latest")
         return {(c.topic, c.partition): max(0, end - self._position(c)) for c, end in ends.items()}
 
     def deadline(self, timeout: float, max_records: int | None) -> float:
@@ -196,34 +221,43 @@ class ConsumerCore:
     def wait(self, deadline: float = NEVER, ends: Ends | None = None) -> Script[bool]:
         """Wait for something to take. Return False at the deadline, or once `ends` are reached."""
         self._fetcher.ends = ends
-        if length_hint(self._unhanded) and self._next_cursor():
+        if self.calls or (
+            length_hint(self._unhanded) and self._may_hand_out() and self._next_cursor()
+        ):
             return True
         started_at = self._session.clock()
         yield 0.0  # Take in what has arrived.
         while ends is None or not self._reached(ends):
-            if self._fetcher.outdated:
-                yield from self._assign("earliest")
+            attend_at = yield from self._attend(started_at)
+            may_hand_out = self._may_hand_out()
+            if self.calls:
+                return True
+            if not may_hand_out:
+                yield attend_at
+                continue
+            if ends is not None and self._reached(ends):
+                break
             if self._next_cursor():
                 self._fetcher.prefetch()
                 return True
             wake_at = self._fetcher.wait(started_at, deadline, self._options.timeout)
             if wake_at is None:
                 break
-            yield wake_at
+            yield min(wake_at, attend_at)
         return False
 
     # Positions
 
     def _cursor(self, topic: str, partition: int) -> Cursor:
         cursor = self._cursors.get((topic, partition))
-        if cursor is None:
+        if cursor is None or not self._owns(cursor):
             raise InvalidArgumentError(
                 f"partition {partition!r} of topic {topic!r} is not assigned to this consumer"
             )
         return cursor
 
     def assignment(self) -> list[Key]:
-        return sorted(self._cursors)
+        return sorted((cursor.topic, cursor.partition) for cursor in self._own())
 
     def position(self, topic: str, partition: int) -> int:
         return self._position(self._cursor(topic, partition))
@@ -233,7 +267,8 @@ class ConsumerCore:
         return self._chunk[-left].offset if left else cursor.offset
 
     def set_paused(self, topic: str, partition: int | None, paused: bool) -> None:
-        numbers = [number for name, number in self._cursors if name == topic] or [0]
+        numbers = [c.partition for c in self._own() if c.topic == topic]
+        numbers = numbers if topic in self._options.wanted else [0]
         for number in numbers if partition is None else [partition]:
             cursor = self._cursor(topic, number)
             if cursor.paused != paused:
@@ -269,16 +304,19 @@ class ConsumerCore:
         return None
 
     def _reached(self, ends: Ends) -> bool:
-        """Whether all below `ends` has been handed out, but for paused partitions."""
+        """Whether all below `ends` has been handed out, but for partitions that rest."""
         while ends:
             last = next(reversed(ends))
-            if not last.paused and self._position(last) < ends[last]:
+            if not last.resting and self._position(last) < ends[last]:
                 return False
             del ends[last]
         return True
 
     def take(self) -> Iterator[Record]:
         """After `wait`: return the next records of one partition, or report its gap or error."""
+        return self._take()
+
+    def _take(self) -> Iterator[Record]:
         cursor, ends = self._next_cursor(), self._fetcher.ends
         if cursor and not length_hint(self._unhanded):
             self._decode_next(cursor)
@@ -300,10 +338,10 @@ class ConsumerCore:
                 if not (self._busy() or isinstance(cursor.pieces[0].content, memoryview)):
                     if not records:
                         began.clear()
-                        self.take()
+                        self._take()
                     break
                 began.setdefault(cursor, (self._position(cursor), cursor.epoch))
-                records += islice(self.take(), max_records and max_records - len(records))
+                records += islice(self._take(), max_records and max_records - len(records))
         except BaseException:  # Ctrl-C too: the caller gets none of these records.
             for cursor, place in began.items():
                 self._move(cursor, *place)
@@ -343,8 +381,8 @@ class ConsumerCore:
         if isinstance(event, TailraceError):
             raise event
         if self._options.on_gap:
-            self._options.on_gap(event)
-        elif event.reason == "lost":
+            self.calls.append(functools.partial(self._options.on_gap, event))
+        elif self.is_loss(event):
             raise DataLossError(event)
         else:
             _log.warning("%s", event)
@@ -354,18 +392,19 @@ class Positions:
     """The part of both public consumers that never waits."""
 
     _core: ConsumerCore
+    _driver: "ThreadDriver | LoopDriver"
 
     def assignment(self) -> list[Key]:
         """The (topic, partition) pairs that this consumer reads."""
-        return self._core.assignment()
+        return self._driver.call(self._core.assignment)
 
     def position(self, topic: str, partition: int) -> int:
         """The offset of the next record that this consumer will hand out."""
-        return self._core.position(topic, partition)
+        return self._driver.call(self._core.position, topic, partition)
 
     def pause(self, topic: str, partition: int | None = None) -> None:
         """Hand out nothing more of a partition, or of all of a topic, until `resume`."""
-        self._core.set_paused(topic, partition, True)
+        self._driver.call(self._core.set_paused, topic, partition, True)
 
     def resume(self, topic: str, partition: int | None = None) -> None:
-        self._core.set_paused(topic, partition, False)
+        self._driver.call(self._core.set_paused, topic, partition, False)

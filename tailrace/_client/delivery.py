@@ -1,12 +1,12 @@
 """Gets a producer's sealed stages to their partitions, in order, through retries.
 
-Batches are pipelined, and those of one partition carry a *run*: a random producer id, and
-sequence numbers from 0. The broker takes a batch only after the one before it in its run, so none
-can overtake a failed one. After a failure the rest is sent again, in order, as a new run.
+Batches are pipelined. A partition takes one only after the one before it by sequence, so none can
+overtake a failed one, and it answers a repeat with the offset that it gave the first time. After a
+failure the rest is sent again, in order. A batch that has been given up leaves a hole in the
+sequence, which the next may skip because it says that it is the oldest.
 """
 
 import functools
-import os
 import random
 import time
 from collections import defaultdict, deque
@@ -14,12 +14,13 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from tailrace import _wire as wire
-from tailrace._client.session import NEVER, Lane, Session, backoff_seconds
+from tailrace._client.identity import Identity
+from tailrace._client.session import NEVER, Lane, Session, as_error, backoff_seconds
 from tailrace._client.stage import Batch, Stage
 from tailrace._errors import (
     DeliveryTimeoutError,
+    NotEnlistedError,
     NotOwnerError,
-    ProtocolError,
     RecordTooLargeError,
     TailraceError,
     UnknownTopicError,
@@ -27,12 +28,13 @@ from tailrace._errors import (
 from tailrace._limits import (
     CREDIT_BYTES,
     MAX_BATCH_BYTES,
+    MAX_UNSETTLED_BATCHES,
     MIB,
     REQUEST_COST_BYTES,
     USUAL_BATCH_BYTES,
     format_bytes,
 )
-from tailrace._records.layout import SEQUENCE_MODULUS
+from tailrace._records.layout import set_attributes
 
 if TYPE_CHECKING:
     from tailrace._records.builder import BatchBuilder
@@ -71,25 +73,44 @@ class _Queue:
         self.in_flight = 0
         self.retry_at = 0.0
         self.failures = 0
-        self.start_run()
+        self.broken = False
+        """One has failed. Once the others in flight are answered, a new run starts."""
+
+    @property
+    def slot(self) -> wire.Slot:
+        return self.topic.name, self.partition, self.topic.id
 
     def start_run(self) -> None:
         self.waiting.extendleft(reversed(self.run))
         self.run.clear()
         self.broken = False
-        # Not from `random`: two processes that seed it alike must not share a run.
-        self.producer_id = int.from_bytes(os.urandom(8)) >> 1
-        self.sequence = 0
+
+    def has_window(self) -> bool:
+        """Whether the partition would still recognise the oldest batch, after one more."""
+        while self.run and self.run[0].stage is None:
+            self.run.popleft()
+        if not self.run or self.waiting[0].numbers:
+            return True
+        first, last = self.run[0].numbers, self.run[-1].numbers
+        assert first
+        assert last
+        return last[0] - first[0] + 1 < MAX_UNSETTLED_BATCHES
 
 
 class Delivery:
     """`on_done(stage)` is called once for each stage, when all of its records have an outcome."""
 
     def __init__(
-        self, session: Session, builder: "BatchBuilder", on_done: Callable[[Stage], None]
+        self,
+        session: Session,
+        builder: "BatchBuilder",
+        identity: Identity,
+        on_done: Callable[[Stage], None],
     ) -> None:
         self._session = session
         self._builder = builder
+        self.identity = identity
+        """To be replaced only while no stage is unsettled."""
         self._on_done = on_done
         self._topics: dict[str, _Topic] = {}
         self._unrouted: dict[_Topic, None] = {}
@@ -100,7 +121,7 @@ class Delivery:
 
     def afresh(self) -> "Delivery":
         """One with no queues, to which the unsettled stages can be added again."""
-        return Delivery(self._session, self._builder, self._on_done)
+        return Delivery(self._session, self._builder, self.identity, self._on_done)
 
     def add(self, stage: Stage) -> None:
         topic = self._topics.get(stage.topic)
@@ -126,7 +147,7 @@ class Delivery:
             retry_at = max(queue.retry_at, topic.retry_at)
             if retry_at > now:
                 wake_at = min(wake_at, retry_at)
-            elif not queue.broken and self._knows(topic, now):
+            elif self._knows(topic, now) and self._may_send(queue):
                 # It is for the broker to say that there is no such partition.
                 known = queue.partition < len(topic.lanes)
                 by_lane[topic.lanes[queue.partition if known else 0]].append(queue)
@@ -134,6 +155,9 @@ class Delivery:
             if self._session.reach(lane.url):
                 self._send(lane, deque(queues))
         return wake_at
+
+    def _may_send(self, queue: _Queue) -> bool:
+        return not queue.broken and queue.has_window() and self.identity.admits(queue.slot)
 
     def _knows(self, topic: _Topic, now: float) -> bool:
         """Return whether the topic's metadata is current, and ask for it if not."""
@@ -158,7 +182,7 @@ class Delivery:
             topic.catalog_version = self._catalog_version = reply.catalog_version
             topic.failures, topic.last_error = 0, None
             return
-        error = _as_error(reply)
+        error = as_error(reply)
         if error.retriable:
             topic.failures, topic.last_error = topic.failures + 1, error
             topic.retry_at = self._session.clock() + backoff_seconds(topic.failures)
@@ -196,6 +220,7 @@ class Delivery:
         """Send requests for as long as the lane has credit, taking from the queues in turn."""
         while queues:
             taken: list[tuple[_Queue, Batch]] = []
+            parts = []
             charged, cost = self._charged[lane], REQUEST_COST_BYTES
             while queues and cost < _MAX_REQUEST_BYTES and len(taken) < _MAX_REQUEST_PARTS:
                 queue = queues[0]
@@ -203,24 +228,26 @@ class Delivery:
                 if (charged or taken) and charged + cost + len(batch.data) > CREDIT_BYTES:
                     break
                 cost += len(batch.data)
+                parts.append(wire.ProducePart(*queue.slot, oldest=not queue.run))
                 taken.append((queue, self._launch(queue)))
                 queues.popleft()
                 del self._ready[queue]
                 if queue.waiting:
-                    queues.append(queue)
                     self._ready[queue] = None
+                    if queue.has_window():
+                        queues.append(queue)
             if not taken:
                 return
             self._charged[lane] += cost
-            parts = [wire.Part(q.topic.name, q.partition, q.topic.id) for q, _ in taken]
             on_reply = functools.partial(self._on_produced, lane, cost, taken)
             payloads = [batch.data for _, batch in taken]
             self._session.send(lane.url, wire.Produce(parts, "batch"), payloads, on_reply)
 
     def _launch(self, queue: _Queue) -> Batch:
-        batch = queue.waiting.popleft()
-        self._builder.seal(batch.data, queue.producer_id, 0, queue.sequence)
-        queue.sequence = (queue.sequence + len(batch.rows)) % SEQUENCE_MODULUS
+        batch, identity = queue.waiting.popleft(), self.identity
+        batch.numbers = batch.numbers or identity.number(queue.topic.name, batch)
+        set_attributes(batch.data, identity.attributes)
+        self._builder.seal(batch.data, identity.producer_id, identity.epoch, batch.numbers[1])
         queue.run.append(batch)
         queue.in_flight += 1
         batch.sent = True
@@ -241,7 +268,7 @@ class Delivery:
                 part.error.exception() if part.error else part.offset for part in reply.parts
             ]
         else:
-            outcomes = [_as_error(reply)] * len(taken)
+            outcomes = [as_error(reply)] * len(taken)
         for (queue, batch), outcome in zip(taken, outcomes, strict=True):
             queue.in_flight -= 1
             batch.sent = False
@@ -262,6 +289,8 @@ class Delivery:
         moved = isinstance(error, NotOwnerError | UnknownTopicError)
         if moved:
             queue.topic.catalog_version = -1
+        if isinstance(error, NotEnlistedError):
+            self.identity.refused(queue.slot)
         if not (error.retriable or moved):
             self._settle(batch, None, error)
         elif not queue.broken:
@@ -282,20 +311,23 @@ class Delivery:
                 self._settle(batch, None, error)
             self._drop_settled(queue)
 
-    def abandon(self, stages: list[Stage], reason: str) -> None:
-        """Fail whatever is still open in these stages."""
+    def abandon(self, stages: list[Stage], reason: str | TailraceError) -> None:
+        """Fail whatever is still open in these stages: with that error, or else as late."""
         touched = set()
         for stage in stages:
             topic = self._topics.get(stage.topic) or _Topic(stage.topic)
+            if isinstance(reason, UnknownTopicError):
+                topic.catalog_version = -1
             cause = topic.last_error or f"no answer from {self._session.url}"
             message = f"records for topic {stage.topic!r} were not acknowledged {reason}: {cause}"
+            error = DeliveryTimeoutError(message) if isinstance(reason, str) else reason
             for batch in stage.batches:
-                self._settle(batch, None, DeliveryTimeoutError(message))
+                self._settle(batch, None, error)
                 touched.add(topic.queues.get(batch.partition))
             if not stage.done:
                 if stage in topic.unrouted:
                     topic.unrouted.remove(stage)
-                self._finish(stage, DeliveryTimeoutError(message))
+                self._finish(stage, error)
         for queue in filter(None, touched):
             self._drop_settled(queue)
 
@@ -317,7 +349,3 @@ class Delivery:
             batch.error = batch.error or error
         stage.done, stage.packed, stage.error = True, b"", stage.error or error
         self._on_done(stage)
-
-
-def _as_error(reply: wire.Reply | TailraceError) -> TailraceError:
-    return reply if isinstance(reply, TailraceError) else ProtocolError(f"unexpected {reply}")

@@ -10,15 +10,14 @@ from collections import deque
 from typing import NamedTuple
 
 from tailrace import _wire as wire
-from tailrace._client.session import NEVER, Lane, Session, backoff_seconds
+from tailrace._client.session import NEVER, Lane, Session, as_error, backoff_seconds
 from tailrace._errors import (
     LogRewoundError,
     NotOwnerError,
-    ProtocolError,
     TailraceError,
 )
 from tailrace._limits import MAX_PARTITIONS
-from tailrace._values import Gap
+from tailrace._values import Gap, Isolation
 
 _MAX_WAIT_SECONDS = 2.0
 _RECHECK_SECONDS = 0.05
@@ -41,9 +40,19 @@ class Cursor:
         self.topic_id = topic_id
         self.partition = partition
         self.paused = False
+        self.withheld = False
+        """Its group does not let this consumer read it now."""
         self.pieces: deque[Piece] = deque()
         self.generation = 0
         self.move(offset)
+
+    @property
+    def resting(self) -> bool:
+        return self.paused or self.withheld
+
+    @property
+    def slot(self) -> wire.Slot:
+        return self.topic, self.partition, self.topic_id
 
     def move(self, offset: int, epoch: int = 0) -> None:
         """Go to `offset`, and drop all that was fetched or asked for."""
@@ -83,8 +92,9 @@ class _Feed:
 
 
 class Fetcher:
-    def __init__(self, session: Session, fetch_bytes: int) -> None:
+    def __init__(self, session: Session, fetch_bytes: int, isolation: Isolation) -> None:
         self._session = session
+        self._isolation = isolation
         self._fetch_bytes = fetch_bytes
         self._feeds: list[_Feed] = []
         self._feed_of: dict[Cursor, _Feed] = {}
@@ -92,12 +102,12 @@ class Fetcher:
         """The cursors that may have pieces, in the order in which they got them."""
         self.ends: dict[Cursor, int] | None = None
         """If set, only these cursors are supplied, and only up to these offsets."""
-        self._catalog_version = 0
+        self.catalog_version = 0
         self.outdated = False
         """The topics may have changed since `assign`."""
 
     def assign(self, lanes: dict[Cursor, Lane], catalog_version: int) -> None:
-        self._catalog_version, self.outdated = catalog_version, False
+        self.catalog_version, self.outdated = catalog_version, False
         if lanes == {cursor: feed.lane for cursor, feed in self._feed_of.items()}:
             return
         for feed in self._feeds:
@@ -118,7 +128,7 @@ class Fetcher:
         self._session.news += 1
 
     def _wants_more(self, cursor: Cursor) -> bool:
-        if cursor.paused or (cursor.pieces and isinstance(cursor.pieces[-1].content, Exception)):
+        if cursor.resting or (cursor.pieces and isinstance(cursor.pieces[-1].content, Exception)):
             return False
         return self.ends is None or cursor.fetch_offset < self.ends.get(cursor, 0)
 
@@ -159,14 +169,13 @@ class Fetcher:
             return
         feed.cursors.rotate(-1)  # The first partition of a fetch may take all of its bytes.
         parts = [
-            wire.FetchPart(
-                c.topic, c.partition, c.topic_id, offset=c.fetch_offset, epoch=c.fetch_epoch
-            )
-            for c in cursors
+            wire.FetchPart(*c.slot, offset=c.fetch_offset, epoch=c.fetch_epoch) for c in cursors
         ]
         asked = {(c.topic, c.partition): (c, c.generation) for c in cursors}
         feed.fetch, feed.behind = _Fetch(asked, now + wait), False
-        request = wire.Fetch(parts, self._fetch_bytes, math.ceil(wait * 1000), "batch")
+        request = wire.Fetch(
+            parts, self._fetch_bytes, math.ceil(wait * 1000), "batch", self._isolation
+        )
         on_reply = functools.partial(self._on_reply, feed, feed.fetch)
         self._session.send(feed.lane.url, request, (), on_reply)
 
@@ -180,7 +189,7 @@ class Fetcher:
         now = self._session.clock()
         error = None
         if isinstance(reply, wire.Fetched):
-            self.outdated |= reply.catalog_version > self._catalog_version
+            self.outdated |= reply.catalog_version > self.catalog_version
             for part, payload in zip(reply.parts, payloads, strict=True):
                 cursor, generation = fetch.asked[part.topic, part.partition]
                 if cursor.generation == generation:
@@ -188,7 +197,7 @@ class Fetcher:
                     feed.behind |= part.next_offset < part.end_offset
             feed.behind |= sum(map(len, payloads)) > self._fetch_bytes // 2
         else:
-            error = reply if isinstance(reply, TailraceError) else ProtocolError(f"got {reply}")
+            error = as_error(reply)
         if feed.fetch is not fetch:
             return
         feed.fetch, feed.last_error = None, error

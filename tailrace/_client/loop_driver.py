@@ -47,6 +47,15 @@ class LoopDriver:
             self.nudge()
             await waiter
 
+    def call(self, step: Callable[..., Result], *arguments: object) -> Result:
+        """For a step of the core that never waits."""
+        news = self._session.news
+        try:
+            return step(*arguments)
+        finally:
+            if self._session.news != news and self._waiters:
+                self.nudge()
+
     def nudge(self) -> None:
         """Pump once the tasks that are ready have run, so that their records share a batch."""
         self._soon = self._soon or self._loop.call_soon(self._on_soon)

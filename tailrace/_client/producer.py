@@ -14,24 +14,28 @@ from msgspec import Struct
 
 from tailrace._client import arguments
 from tailrace._client.delivery import Delivery
+from tailrace._client.identity import Identity, random_id
 from tailrace._client.session import NEVER, Script, Session
 from tailrace._client.stage import Stage, place_of
+from tailrace._client.transactions import Transaction, Transactor
 from tailrace._errors import (
     BufferFullError,
     ClosedError,
     InvalidArgumentError,
     TailraceError,
+    TransactionAbortedError,
     WaitTimeoutError,
 )
-from tailrace._limits import KIB, MIB, format_bytes
+from tailrace._limits import KIB, MAX_TRANSACTION_TIMEOUT_MS, MIB, format_bytes
 from tailrace._records import rows
-from tailrace._records.layout import CODECS
+from tailrace._records.layout import CODECS, NULL
 from tailrace._records.rows import ROW_OVERHEAD_BYTES
 from tailrace._values import Ack
 
 DEFAULT_LINGER = 0.005
 DEFAULT_BUFFER_BYTES = 32 * MIB
 DEFAULT_DELIVERY_TIMEOUT = 120.0
+DEFAULT_TRANSACTION_TIMEOUT = 60.0
 INTERRUPTED_FLUSH_SECONDS = 3.0
 """How long a producer that is closed by Ctrl-C or a cancellation waits for its records."""
 ENDED_EARLY = "a producer ended before all of its records were stored: %s"
@@ -85,12 +89,24 @@ class ProducerOptions:
         delivery_timeout: float,
         compression: str | None,
         partitioner: str,
+        idempotent: bool = True,
+        transactional_id: str | None = None,
+        transaction_timeout: float = DEFAULT_TRANSACTION_TIMEOUT,
     ) -> None:
         self.linger = arguments.seconds("linger", linger, allow_zero=True)
         self.buffer_bytes = arguments.whole_number("buffer_bytes", buffer_bytes, 1)
         self.delivery_timeout = arguments.seconds("delivery_timeout", delivery_timeout)
         self.compression = arguments.choice("compression", compression or "none", CODECS)
         self.partitioner = arguments.choice("partitioner", partitioner, rows.PARTITIONERS)
+        self.idempotent = idempotent
+        self.transactional_id = transactional_id
+        self.transaction_timeout_ms = arguments.timeout_ms(
+            "transaction_timeout", transaction_timeout, MAX_TRANSACTION_TIMEOUT_MS
+        )
+        if transactional_id is not None:
+            arguments.label("transactional_id", transactional_id)
+            if not idempotent:
+                raise InvalidArgumentError("a producer with a transactional_id is idempotent")
         if linger >= delivery_timeout:
             raise InvalidArgumentError("linger must be shorter than delivery_timeout")
 
@@ -114,7 +130,10 @@ class ProducerCore(Generic[ReceiptType]):
         self._receipt = receipt
         self._nudge = nudge
         builder = BatchBuilder(options.compression, options.partitioner)
-        self._delivery = Delivery(session, builder, self._on_done)
+        identity = Identity(random_id() if options.idempotent else NULL)
+        self._delivery = Delivery(session, builder, identity, self._on_done)
+        self._transactor = Transactor(session, self, options) if options.transactional_id else None
+        self.transaction: Transaction | None = None
         self._stage_bytes = min(_STAGE_BYTES, options.buffer_bytes // 4)
         self._open: dict[str, Stage] = {}
         self._hurried: set[str] = set()
@@ -126,6 +145,24 @@ class ProducerCore(Generic[ReceiptType]):
         """The first since the last flush."""
         self._interrupted = False
         session.after_fork.append(self._open.clear)
+
+    def open(self) -> Script[None]:
+        if self._transactor:
+            yield from self._transactor.open()
+
+    @property
+    def transactor(self) -> Transactor:
+        if self._transactor is None:
+            raise InvalidArgumentError("a transaction needs a producer with a transactional_id")
+        return self._transactor
+
+    def enter(self, transaction: Transaction) -> None:
+        self.transaction = self._delivery.identity = transaction
+
+    def leave(self) -> None:
+        """Drop what the transaction has not stored. The caller reports its failure, if any."""
+        self.abandon(TransactionAbortedError("the record's transaction was aborted"))
+        self.transaction = self._failure = None
 
     def try_send(
         self, topic: str, value: Any, key: Any, headers: Any, timestamp_ms: Any, partition: Any
@@ -242,6 +279,12 @@ class ProducerCore(Generic[ReceiptType]):
             yield deadline
 
     def _new_stage(self, topic: str, size: int) -> Stage:
+        if self._transactor and not (self.transaction and self.transaction.takes_records):
+            raise InvalidArgumentError(
+                "a producer with a transactional_id sends only in `with producer.transaction():`"
+            )
+        if self.transaction and self.transaction.failure:
+            raise self.transaction.failure.with_traceback(None)
         now, timeout = self._session.clock(), self._options.delivery_timeout
         stage = Stage(self._producer, topic, size, now, timeout)
         self._unsettled[stage] = None
@@ -261,6 +304,8 @@ class ProducerCore(Generic[ReceiptType]):
         del self._unsettled[stage]
         self._used_bytes -= stage.bytes
         self._failure = self._failure or stage.error
+        if self.transaction:
+            self.transaction.failure = self.transaction.failure or stage.error
         self._session.news += 1
 
     def interrupted(self) -> None:
@@ -296,10 +341,13 @@ class ProducerCore(Generic[ReceiptType]):
                 late = [stage for stage in self._unsettled if now >= stage.deadline]
                 self._delivery.abandon(late, f"in {self._options.delivery_timeout:g} s")
             wake_at = min(wake_at, deadline)
+        if self._unsettled and self.transaction and self.transaction.failure:
+            self.abandon(self.transaction.failure)
         news = self._session.news
         wake_at = min(
             wake_at,
             NEVER if self._interrupted else self._delivery.advance(now),
+            self.transaction.advance(now) if self.transaction else NEVER,
             self._session.advance(),
         )
         return wake_at if self._session.news == news else now  # A reset leaves work to do.
@@ -336,11 +384,11 @@ class ProducerCore(Generic[ReceiptType]):
         if failure:
             raise failure
 
-    def abandon(self) -> None:
-        """Fail all that is unsettled, because the producer is closed."""
+    def abandon(self, reason: str | TailraceError = "before the producer was closed") -> None:
+        """Fail all that is unsettled."""
         for topic in list(self._open):
             self._seal(topic)
-        self._delivery.abandon(list(self._unsettled), "before the producer was closed")
+        self._delivery.abandon(list(self._unsettled), reason)
 
 
 def result_of(receipt: BaseReceipt) -> Ack:

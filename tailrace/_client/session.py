@@ -15,6 +15,7 @@ from tailrace import _wire as wire
 from tailrace._errors import (
     BrokerUnavailableError,
     ClosedError,
+    NotEnlistedError,
     OutcomeUnknownError,
     ProtocolError,
     TailraceError,
@@ -31,6 +32,7 @@ _DOUBT_SECONDS = 1.0
 """With a ping unanswered this long, new requests are held back, where their fate is known."""
 _RESET_SECONDS = 30.0
 """With a ping unanswered this long, the socket is replaced: TCP may not know that it is dead."""
+_UNREPEATABLE = wire.CatalogRequest | wire.DeleteGroup | wire.AbortTransaction
 
 
 class Lane(NamedTuple):
@@ -42,6 +44,11 @@ class Lane(NamedTuple):
 
 def backoff_seconds(failures: int) -> float:
     return min(0.5, 0.005 * 2.0 ** min(failures, 10))
+
+
+def as_error(reply: wire.Reply | TailraceError) -> TailraceError:
+    """For a reply that is not of the kind that was asked for."""
+    return reply if isinstance(reply, TailraceError) else ProtocolError(f"unexpected {reply}")
 
 
 class _Connection:
@@ -170,26 +177,29 @@ class Session:
         """Send a request until it is answered, or has failed for good."""
         url = url or self.url
         deadline = self.clock() + timeout
-        changes_state = isinstance(request, wire.CatalogRequest)
-        failures = 0
-        while True:
-            yield from self.await_contact(url, timeout, deadline)
-            replies: list[wire.Reply | TailraceError] = []
-            self.send(url, request, (), lambda reply, _, to=replies: to.append(reply))  # type: ignore[misc]
-            while not replies:
-                if self.clock() >= deadline:
-                    error = self.no_answer(url, timeout)
-                    raise OutcomeUnknownError(*error.args) if changes_state else error
-                yield deadline
-            reply = replies[0]
-            if isinstance(reply, kind):
-                return reply
-            if not isinstance(reply, TailraceError):
-                raise ProtocolError(f"the broker answered {request} with {reply}")
-            failures += 1
-            if changes_state and reply.maybe_written:
-                raise reply
-            yield from self.back_off(reply, failures, deadline)
+        only_once = isinstance(request, _UNREPEATABLE)
+        writes = only_once or isinstance(request, wire.Commit | wire.EndTransaction)
+        failures, in_doubt = 0, False
+        try:
+            while True:
+                yield from self.await_contact(url, timeout, deadline)
+                replies: list[wire.Reply | TailraceError] = []
+                self.send(url, request, (), lambda reply, _, to=replies: to.append(reply))  # type: ignore[misc]
+                while not replies:
+                    if self.clock() >= deadline:
+                        error = self.no_answer(url, timeout)
+                        raise OutcomeUnknownError(*error.args) if writes else error
+                    yield deadline
+                if isinstance(replies[0], kind):
+                    return replies[0]
+                failure = as_error(replies[0])
+                failures, in_doubt = failures + 1, in_doubt or (writes and failure.maybe_written)
+                if (only_once and in_doubt) or isinstance(failure, NotEnlistedError):
+                    raise failure
+                yield from self.back_off(failure, failures, deadline)
+        except TailraceError as last:
+            last.maybe_written |= in_doubt
+            raise
 
     def back_off(self, error: TailraceError, failures: int, deadline: float) -> Script[None]:
         """Wait before another try, or raise `error` if there is to be none."""

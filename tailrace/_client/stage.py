@@ -75,12 +75,16 @@ class Stage:
 
 
 class Batch:
-    __slots__ = ("data", "error", "maybe_written", "offset", "partition", "rows", "sent", "stage")
+    __slots__ = (
+        "data", "error", "maybe_written", "numbers", "offset", "partition", "rows", "sent", "stage",
+    )  # fmt: skip
 
     def __init__(self, stage: Stage, built: "Built") -> None:
         self.stage: Stage | None = stage
         """None once it is settled."""
         self.partition, self.data, self.rows = built[0], built[1], built[2].data
+        self.numbers: tuple[int, int] | None = None
+        """Its ordinal and its sequence, which it keeps from when it is first sent."""
         self.sent = False
         """It is in flight now."""
         self.maybe_written = False

@@ -47,6 +47,16 @@ class ThreadDriver:
                     self.on_interrupt()
                 raise
 
+    def call(self, step: Callable[..., Result], *arguments: object) -> Result:
+        """For a step of the core that never waits."""
+        with self._lock:
+            news = self._session.news
+            try:
+                return step(*arguments)
+            finally:
+                if self._session.news != news:
+                    self._wake_poller()
+
     def _run(self, script: Script[Result]) -> Result:
         session = self._session
         while True:
@@ -105,7 +115,7 @@ class ThreadDriver:
     def start_ticking(self, period: float) -> None:
         """Pump in the background too, every `period` seconds for as long as there is work."""
         self._ticker = threading.Thread(
-            target=self._tick, args=(period,), name="tailrace-producer", daemon=True
+            target=self._tick, args=(period,), name="tailrace-client", daemon=True
         )
         self._ticker.start()
 

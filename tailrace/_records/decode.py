@@ -58,7 +58,8 @@ def unpack_records(
             return batch_at, at, offset, out_at, count, COMPRESSED
         base_offset = i64(data, batch_at + layout.BASE_OFFSET_AT)
         base_timestamp = i64(data, batch_at + layout.BASE_TIMESTAMP_AT)
-        at = max(at, batch_at + layout.HEADER_BYTES)
+        marker = u16(data, batch_at + layout.ATTRIBUTES_AT) & layout.CONTROL
+        at = end if marker else max(at, batch_at + layout.HEADER_BYTES)
         while at < end:
             timestamp_delta, offset_delta, field_at, stop = open_record(data, at, end)
             key_at, key_length, field_at = read_field(data, field_at, stop)

@@ -5,7 +5,7 @@
     12 epoch             i32   | the base offset and the epoch
     16 magic = 2         i8   /
     17 CRC-32C           u32     of everything after it
-    21 attributes        i16     bits 0-2: the codec
+    21 attributes        i16     bits 0-2: the codec; 4: in a transaction; 5: a marker
     23 last offset delta i32
     27 base timestamp    i64
     35 max timestamp     i64
@@ -22,6 +22,7 @@ A record is made of zigzag varints, but for its attributes byte. A length of -1 
 """
 
 import struct
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from tailrace._wire import Payload
@@ -48,6 +49,8 @@ MAGIC = 2
 CODEC_MASK = 0b111
 CODECS = ("none", "gzip", "snappy", "lz4", "zstd")
 """By their number in the attributes."""
+
+TRANSACTIONAL, CONTROL = 1 << 4, 1 << 5
 
 NULL = -1
 SEQUENCE_MODULUS = 2**31
@@ -76,8 +79,22 @@ def read_header(batch: Payload, at: int = 0) -> BatchHeader:
     return BatchHeader._make(_HEADER.unpack_from(batch, at))
 
 
+def split(batches: memoryview) -> Iterator[tuple[BatchHeader, memoryview]]:
+    """Each of some intact batches, with its header."""
+    while batches:
+        header = read_header(batches)
+        size = header.length + UNCOUNTED_BYTES
+        yield header, batches[:size]
+        batches = batches[size:]
+
+
 def pack_header(header: BatchHeader) -> bytes:
     return _HEADER.pack(*header)
+
+
+def set_attributes(batch: bytearray | memoryview, bits: int) -> None:
+    """Set some of the low eight, in a batch that is yet to be sealed."""
+    batch[ATTRIBUTES_AT + 1] |= bits
 
 
 def stamp(batch: bytearray | memoryview, base_offset: int, epoch: int) -> None:

@@ -4,7 +4,7 @@ from tailrace._limits import MAX_TIMESTAMP_MS
 from tailrace._records import layout
 from tailrace._records.jit import Bytes, helper, kernel
 from tailrace._records.layout import NULL
-from tailrace._records.memory import i32, i64, u8
+from tailrace._records.memory import i32, i64, u8, u16
 from tailrace._records.varint import read_field, read_varint
 
 BAD_LENGTH, BAD_OFFSET, BAD_TIMESTAMP, BAD_HEADER_NAME, BAD_COUNT, NO_KEY = range(1, 7)
@@ -90,6 +90,8 @@ def check_records(batch: Bytes, needs_keys: int) -> tuple[int, int, int, int]:
 @kernel
 def first_offset_since(batch: Bytes, timestamp_ms: int, start_offset: int) -> int:
     """Return the offset of the batch's first record from that time and offset on, or NULL."""
+    if u16(batch, layout.ATTRIBUTES_AT) & layout.CONTROL:
+        return NULL
     at, end = layout.HEADER_BYTES, len(batch)
     base_timestamp = i64(batch, layout.BASE_TIMESTAMP_AT)
     while at < end:

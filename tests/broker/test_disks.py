@@ -92,6 +92,26 @@ def test_every_ack_survives_a_power_cut(machine):
     assert (values(url, "compacted"), values(url, "one")) == (sent[-2:], sent[150:])
 
 
+def test_commits_and_transactions_survive_a_power_cut_though_flush_is_relaxed(machine):
+    url = machine.url
+    produce(url, "in", [b"0", b"1", b"2"])
+    with tailrace.Admin(url) as admin:
+        admin.create_topic("out", flush_messages=1000, flush_ms="1h")
+    with (
+        tailrace.Consumer(url, "in", group="g", timeout=60) as consumer,
+        tailrace.Producer(url, transactional_id="x") as producer,
+        tailrace.Admin(url, timeout=60) as admin,
+    ):
+        consumer.commit(consumer.poll(max_records=1)[0])
+        machine.cut_power()
+        assert admin.describe_group("g").partitions[0].committed_offset == 1
+        with producer.transaction(consumer):
+            producer.send("out", consumer.poll(max_records=1)[0].value)
+        machine.cut_power()
+        assert admin.describe_group("g").partitions[0].committed_offset == 2
+        assert values(url, "out") == [b"1"]
+
+
 def test_a_reader_is_told_where_a_relaxed_log_forked(machine):
     url = machine.url
     produce(url, "t", [b"synced"])
@@ -145,7 +165,11 @@ def test_a_full_disk_is_a_typed_error_and_all_else_goes_on(mount, serve, min_fre
     broker.kill()
     url = serve(*options, data="small/data", listen=url).url
     assert {r.offset: r.value for r in records(url, "t")} == acked
+    with tailrace.Consumer(url, "t", group="g") as consumer:
+        for record in consumer.read_to_end():
+            consumer.commit(record)
     with tailrace.Admin(url) as admin:
+        assert admin.describe_group("g").partitions[0].lag == 0
         admin.delete_topic("doomed")
         admin.delete_records("t", 0, len(acked) - 1)
     wait_until(lambda: shutil.disk_usage(disk).free > 16 * MIB)

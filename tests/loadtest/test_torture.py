@@ -1,13 +1,13 @@
 import pytest
 
-from loadtest import torture
+from loadtest import pipeline, torture
 from tailrace import Gap, Record
 
 
 def test_random_kills_under_traffic_break_no_promise():
-    problems, counts = torture.run(seed=1, seconds=20)
+    problems, counts = torture.run(seed=1, seconds=30)
     assert problems == []
-    assert min(counts["acks"], counts["gaps"]) > 0
+    assert min(counts["acks"], counts["gaps"], counts["transformed"]) > 0
 
 
 def record(offset, value=b"v", topic="kept"):
@@ -21,9 +21,24 @@ def record(offset, value=b"v", topic="kept"):
         ("kept", [record(0), record(1, b"other")], "not the record"),
         ("kept", [record(1), record(0)], "was due"),
         ("kept", [record(0), Gap("kept", 0, 1, 1, "trimmed")], "are trimmed"),
+        ("kept", [record(0), record(1), record(2)], "is a copy"),
         ("compacted", [], "wrong value"),
     ],
 )
 def test_the_checker_notices(topic, events, says):
     acked, reading = {(topic, 0, n): (b"k", b"v") for n in range(2)}, torture.Reading(events)
     assert says in " ".join(torture.check(acked, [reading], reading))
+
+
+@pytest.mark.parametrize(
+    ("output", "says"),
+    [
+        ([b"a"], "lacks 1"),
+        ([b"a", b"b", b"b"], "1 too many"),
+        ([b"b", b"a"], "out of order"),
+        ([b"a", pipeline.ABORTED, b"b"], "aborted"),
+    ],
+)
+def test_the_pipelines_checker_notices(output, says):
+    (problem,) = pipeline.check([record(0, b"a"), record(1, b"b")], [record(0, v) for v in output])
+    assert says in problem

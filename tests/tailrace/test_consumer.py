@@ -218,14 +218,14 @@ def test_one_workers_backlog_does_not_hide_anothers_new_records(url, admin, topi
 def test_an_interrupted_poll_hands_out_nothing_and_skips_nothing(url, topic, monkeypatch):
     produce(url, topic, [bytes(1000)] * 2000)
     with tailrace.Consumer(url, topic) as consumer:
-        real, calls = consumer._core.take, itertools.count()
+        real, calls = consumer._core._take, itertools.count()
 
         def take():
             if next(calls) == 1:
                 raise KeyboardInterrupt
             return real()
 
-        monkeypatch.setattr(consumer._core, "take", take)
+        monkeypatch.setattr(consumer._core, "_take", take)
         with pytest.raises(KeyboardInterrupt):
             consumer.poll()
         assert consumer.position(topic, 0) == 0

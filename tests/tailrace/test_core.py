@@ -13,7 +13,7 @@ from tailrace._client.session import Session
 from tailrace._errors import NotOwnerError, OutOfSequenceError, OverloadedError
 from tailrace._records import layout
 from tests.tailrace.test_kernels import unpacked
-from workers.partitions.sequences import Sequences
+from workers.partitions.producers import Producers
 
 URLS = ["tcp://a:1", "tcp://b:1"]
 
@@ -31,13 +31,15 @@ class Cluster:
 
     def __init__(self, fate=lambda: "deliver"):
         self.now, self.owner, self.version, self.fate = 0.0, 0, 1, fate
-        self.log, self.produced_at, self.sequences = [], [], Sequences()
+        self.log, self.produced_at, self.producers = [], [], Producers()
+        self.rivals = 0
+        """How many records of other producers follow each batch."""
         self.session = Session(URLS[0], lambda: self.now)
         options = ProducerOptions(0.005, 1 << 20, 1000.0, None, "murmur2")
         self.core = ProducerCore(self.session, options, None, Receipt, lambda: None)
 
     def move(self):
-        self.owner, self.version, self.sequences = 1 - self.owner, self.version + 1, Sequences()
+        self.owner, self.version = 1 - self.owner, self.version + 1
 
     def send(self, value):
         receipt = finish(self.core.send_many("t", [value], None, None, None, None))
@@ -65,18 +67,21 @@ class Cluster:
             topic = wire.TopicMetadata("t", 1, [(self.owner, 0)], {}, 1000)
             return wire.Metadata(self.version, list(enumerate(URLS)), [topic])
         self.produced_at.append(url)
-        return wire.Produced([self.append(url, batch) for batch in payloads])
+        return wire.Produced(
+            [self.append(url, *each) for each in zip(request.parts, payloads, strict=True)]
+        )
 
-    def append(self, url, batch):
+    def append(self, url, part, batch):
+        header, offset = layout.read_header(batch), len(self.log)
         try:
             if url != URLS[self.owner]:
                 raise NotOwnerError("moved")
-            self.sequences.check(layout.read_header(batch))
+            if (stored_at := self.producers.check(header, part.oldest, 0)) is not None:
+                return wire.ProducedPart(stored_at)
         except (NotOwnerError, OutOfSequenceError) as error:
             return wire.ProducedPart(error=wire.Error.of(error))
-        self.sequences.apply(layout.read_header(batch))
-        offset = len(self.log)
-        self.log += [row[5] for row in unpacked(batch)]
+        self.producers.apply(header, batch, offset, 0)
+        self.log += [row[5] for row in unpacked(batch)] + [None] * self.rivals
         return wire.ProducedPart(offset)
 
     def settle(self, receipts):
@@ -106,18 +111,18 @@ def test_a_producer_follows_not_owner_to_the_other_node():
 
 @pytest.mark.parametrize("seed", range(30))
 @pytest.mark.parametrize("faults", [["refuse", "lose request"], ["refuse", "lose reply"]], ids=str)
-def test_retries_keep_order_and_repeat_only_after_a_lost_reply(seed, faults):
+def test_retries_store_one_copy_in_order(seed, faults):
     dice = random.Random(seed)
     cluster = Cluster(lambda: dice.choice(faults) if dice.random() < 0.2 else "deliver")
-    sent, receipts = [b"%d" % n for n in range(80)], []
+    sent, receipts, cluster.rivals = [b"%d" % n for n in range(120)], [], 1
     for value in sent:
         receipts.append(cluster.send(value))
-        if dice.random() < 0.4:
+        if dice.random() < (0.4, 0.01)[seed % 2]:
             cluster.step()
         if dice.random() < 0.03:
             cluster.move()
     assert [cluster.log[offset] for offset in cluster.settle(receipts)] == sent
-    assert (list(dict.fromkeys(cluster.log)) if "lose reply" in faults else cluster.log) == sent
+    assert cluster.log[::2] == sent
 
 
 @pytest.mark.parametrize("rival_seals", [False, True])

@@ -90,12 +90,16 @@ class Log:
 
     def write(self, rows, number=0, codec=None):
         """Append one batch, without ending the round."""
-        partition = self.partition(number)
-        self._admission.begin_request()
         payload = _BUILDER.build_one(msgpack.packb(rows), 1)
         payload = compress(payload, codec) if codec else payload
         _BUILDER.seal(payload, -1, -1, -1)
-        offset = partition.append(*self._admission.admit(payload, "batch", "t", partition.settings))
+        return self.write_batch(payload, number)
+
+    def write_batch(self, batch, number=0, oldest=False):
+        partition = self.partition(number)
+        self._admission.begin_request()
+        admitted = self._admission.admit(batch, "batch", "t", partition.settings)
+        offset = partition.append(*admitted, oldest)
         partition.when_released(
             partition.written_offset, lambda error: self.acks.append(error or offset)
         )

@@ -12,14 +12,22 @@ def test_a_cold_read_waits_in_a_thread_while_rounds_and_tail_reads_go_on(open_lo
     for _ in range(3):
         log.append([bytes(900_000)])
     partition, disk_answers, load = log.partition(), threading.Event(), store.load_range
-    partition.segments[0].log.drop_cache()
     monkeypatch.setattr(store, "load_range", lambda *where: (disk_answers.wait(60), load(*where)))
 
+    async def cold_read():
+        # The probe starts a read-ahead, which a fast disk can finish before the probe looks.
+        for _ in range(50):
+            partition.segments[0].log.close()  # Mapped pages stay in the cache.
+            partition.segments[0].log.drop_cache()
+            read = asyncio.create_task(partition.read(0, 0, 1 << 20))
+            await asyncio.sleep(0)
+            if not read.done():
+                return read
+            del read
+        pytest.skip("this file system has no cold files; set TMPDIR to a folder on a disk")
+
     async def scenario():
-        backfill = asyncio.create_task(partition.read(0, 0, 1 << 20))
-        await asyncio.sleep(0)
-        if backfill.done():
-            pytest.skip("this file system has no cold files; set TMPDIR to a folder on a disk")
+        backfill = await cold_read()
         log.write([b"tail"])
         log.owned.commit()
         assert (await partition.read(3, 0, 1)).part.next_offset == 4

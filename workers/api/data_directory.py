@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 from tailrace._errors import StartupError
+from workers.api.topics import INTERNAL
 
 FORMAT_VERSION = 1
 """Covers every file below the directory. docs/storage.md describes them."""
@@ -22,7 +23,12 @@ class DataDirectory:
         self.reserve = self.root / "reserve"
 
     def partition(self, topic: str, number: int) -> Path:
-        return self.topics / topic / str(number)
+        return (self.root if topic in INTERNAL else self.topics) / topic / str(number)
+
+    def partitions(self) -> list[Path]:
+        """All that is where a partition's folder would be."""
+        internal = [folder for name in INTERNAL for folder in (self.root / name).glob("*")]
+        return [*self.topics.glob("*/*"), *internal]
 
     def check_format(self) -> bool:
         """Return whether the directory has a format yet. Raise if it is not ours."""

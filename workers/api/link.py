@@ -3,6 +3,9 @@
     header length u32 | msgpack [ticket, body, payloads] | the bytes of the payloads
 
 `payloads` gives the length of each payload that follows, or an extent that stands for one.
+
+A worker calls another through its front, with a `PeerRequest` under a ticket of its own. Those are
+no part of the wire protocol, so no client can send one.
 """
 
 import struct
@@ -21,7 +24,7 @@ NO_TICKET = 0
 
 
 class Hurry(wire.Body, tag="hurry"):
-    """Tells a worker to answer the fetch with this ticket now."""
+    """Tells a worker to answer the fetch or the heartbeat with this ticket now."""
 
 
 class Usage(wire.Body, tag="usage"):
@@ -30,7 +33,36 @@ class Usage(wire.Body, tag="usage"):
     log_bytes: int
 
 
-Body = wire.Request | wire.Reply | Catalog | Hurry | Usage
+class Admit(wire.Body, tag="admit"):
+    """Lets partitions take a transaction's batches. Answered with `Produced`."""
+
+    parts: list[wire.Part]
+    producer: wire.ProducerId
+
+
+class WriteMarkers(wire.Body, tag="write_markers"):
+    """Ends a transaction in partitions. Answered with `Produced`."""
+
+    parts: list[wire.Part]
+    producer: wire.ProducerId
+    commit: bool
+
+
+class Inquire(wire.Body, tag="inquire"):
+    """Asks the coordinator about a transaction that is open in a partition."""
+
+    producer: wire.ProducerId
+
+
+class Verdict(wire.Body, tag="verdict"):
+    commit: bool | None
+    """None while the coordinator has it in hand."""
+
+
+PeerRequest = Admit | WriteMarkers | Inquire
+Request = wire.Request | PeerRequest
+Reply = wire.Reply | Verdict
+Body = Request | Reply | Catalog | Hurry | Usage
 Message = tuple[int, Body, list[memoryview | Extent]]
 
 _LENGTH = struct.Struct("=I")

@@ -27,4 +27,5 @@ class BrokerSettings(Struct, frozen=True, kw_only=True):
     log_cleaner_memory_bytes: Annotated[int, Size(KIB, 2 * GIB)] = 64 * MIB
     scrub_bytes_per_second: Annotated[int, Size(0)] = 4 * MIB
     scrub_interval_ms: Annotated[int, Milliseconds(1)] = 24 * HOUR_MS
+    producer_id_expiration_ms: Annotated[int, Milliseconds(1)] = 24 * HOUR_MS
     topic_defaults: TopicSettings = TopicSettings()

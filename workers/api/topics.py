@@ -7,9 +7,11 @@ from typing import Annotated
 import msgspec
 from msgspec import Struct
 
+from tailrace._client.arguments import topic_name
+from tailrace._errors import UnknownPartitionError, UnknownTopicError
 from tailrace._limits import GIB, KIB, MAX_RECORD_BYTES, MIB
 from tailrace._values import SettingValue
-from tailrace._wire import Body
+from tailrace._wire import Body, CoordinatorRequest, GroupRequest, Part
 from workers.api.setting_kinds import (
     HOUR_MS,
     UNLIMITED,
@@ -114,6 +116,32 @@ class Topic(Struct, frozen=True):
     """Only its own. The others follow the broker's defaults."""
 
 
+COORDINATORS = 16
+"""The partitions of each internal topic. Names are hashed onto them, so it can never change."""
+
+_INTERNAL_SETTINGS: dict[str, SettingValue] = msgspec.structs.asdict(
+    TopicSettings(cleanup_policy="compact", segment_bytes=2 * MIB, delete_retention_ms=600_000)
+)
+GROUPS = Topic("__consumer_offsets", 2, COORDINATORS, _INTERNAL_SETTINGS)
+TRANSACTIONS = Topic("__transaction_state", 3, COORDINATORS, _INTERNAL_SETTINGS)
+INTERNAL = {topic.name: topic for topic in (GROUPS, TRANSACTIONS)}
+"""The coordinators' logs. They are in no catalog, and no client can name them."""
+
+
+def coordinator_of(name: str) -> int:
+    """The partition of an internal topic that holds a group or a transactional id."""
+    return zlib.crc32(name.encode()) % COORDINATORS
+
+
+def coordinator_for(subject: CoordinatorRequest | int) -> tuple[str, int]:
+    """The internal topic and partition for a request, or for a transaction's producer id."""
+    if isinstance(subject, int):
+        return TRANSACTIONS.name, subject % COORDINATORS
+    if isinstance(subject, GroupRequest):
+        return GROUPS.name, coordinator_of(subject.group)
+    return TRANSACTIONS.name, coordinator_of(subject.transactional_id)
+
+
 def owner_of(topic: str, partition: int, workers: int) -> int:
     # By name, not by id: a folder then keeps its owner when its topic is deleted and made again,
     # so the removal and the creation cannot race.
@@ -128,3 +156,25 @@ class Catalog(Body, tag="catalog"):
     topics: dict[str, Topic] = {}  # noqa: RUF012 (msgspec copies it)
     first_version: int = 0
     """The time when it was made, so that no two data directories share their topics' ids."""
+
+    def with_internal(self) -> dict[str, Topic]:
+        return self.topics | INTERNAL
+
+    def topic(self, name: str) -> Topic:
+        topic = self.topics.get(name)
+        if topic is None:
+            raise UnknownTopicError(f"there is no topic {topic_name(name)!r}")
+        return topic
+
+    def pin(self, part: Part) -> Topic:
+        """Return the topic that a client's part names, and give the part its id."""
+        topic = self.topic(part.topic)
+        if part.topic_id not in (0, topic.id):
+            raise UnknownTopicError(f"topic {topic.name!r} was deleted; another has its name now")
+        if part.partition >= topic.partitions:
+            raise UnknownPartitionError(
+                f"topic {topic.name!r} has no partition {part.partition}: its partitions are "
+                f"0 to {topic.partitions - 1}"
+            )
+        part.topic_id = topic.id
+        return topic

@@ -34,7 +34,7 @@ class Cleaner:
             partition.roll()
         if time.monotonic() - self._failed_at.get(partition, -_RETRY_SECONDS) < _RETRY_SECONDS:
             return
-        sealed = [segment.info for segment in partition.segments if segment.info.sealed]
+        sealed = [segment.info for segment in partition.compactable()]
         dirty = sum(i.size for i in sealed if i.end_offset > partition.manifest.compacted_offset)
         threshold = partition.settings.min_cleanable_dirty_ratio * sum(i.size for i in sealed)
         if (dirty and dirty >= threshold) or tombstones_expire_below(partition):
@@ -43,6 +43,7 @@ class Cleaner:
     def demand(self, partition: Partition, before_offset: int) -> asyncio.Task[None] | None:
         """Return None if all below that offset is compacted, or else a job to wait for.
 
+        What an open transaction holds back does not count.
         Ask again after it. Raises if the job that was last asked for has failed.
         """
         if not (isinstance(partition, DiskPartition) and partition.settings.compacts):
@@ -56,11 +57,15 @@ class Cleaner:
             if partition.upkeep_error:
                 raise partition.upkeep_error.with_traceback(None)
         done_offset = max(partition.manifest.compacted_offset, partition.start_offset)
-        if done_offset >= before_offset and not tombstones_expire_below(partition):
-            return None
-        if (segment := partition.open_segment) and segment.info.base_offset < before_offset:
+        segment = partition.open_segment
+        if segment and max(segment.info.base_offset, done_offset) < before_offset:
             partition.check_writable()
             partition.roll()
+        within_reach = max((each.info.end_offset for each in partition.compactable()), default=0)
+        if done_offset >= min(before_offset, within_reach) and not tombstones_expire_below(
+            partition
+        ):
+            return None
         self._awaited.add(partition)
         return self._start(partition)
 

@@ -1,7 +1,8 @@
 """One compaction of one partition's sealed segments.
 
 Groups of segments are replaced oldest first, each by one change of the manifest. So whenever it is
-cut short, a tombstone is gone only if every older record of its key is.
+cut short, a tombstone is gone only if every older record of its key is, and a marker only if
+its transaction's batches are gone or have become ordinary ones.
 """
 
 import contextlib
@@ -39,6 +40,9 @@ class _Source:
     tombstones: int = 0
     obsolete: int = 0
     damaged: bool = False
+    transactional: bool = False
+    taken_ordinal: int = 0
+    """After its last record that is neither aborted nor a marker."""
 
     @property
     def stop_ordinal(self) -> int:
@@ -60,10 +64,9 @@ class Compaction:
         self._pacer = Pacer()
         self._sources: list[_Source] = []
         ordinal = 0
-        for segment in partition.segments:
-            if segment.info.sealed:
-                self._sources.append(_Source(segment, ordinal))
-                ordinal += segment.info.records + 7 & -8
+        for segment in partition.compactable():
+            self._sources.append(_Source(segment, ordinal))
+            ordinal += segment.info.records + 7 & -8
         self._bit_bytes = ordinal // 8 + 1
 
     async def run(self) -> None:
@@ -105,10 +108,12 @@ class Compaction:
     async def _pieces(self, source: _Source) -> AsyncIterator[tuple[memoryview, memoryview | None]]:
         """Yield uncompressed batches, with their original if it is compressed, up to any damage."""
         async for run in self._partition.runs(source.segment, _STEP_BYTES):
-            data = run.data
-            if data is None:
+            if run.data is None:
                 source.damaged = True
                 return
+            aborted = self._partition.producers.aborted
+            data = aborted.dissolve(run.data, run.start.offset, run.end.offset)
+            source.transactional |= data is not run.data
             while data:
                 if size := uncompressed_bytes(data):
                     yield data[:size], None
@@ -157,6 +162,7 @@ class Compaction:
                 source.tombstones += tombstones
                 if not room:
                     return ordinal - sources[0].first_ordinal
+            source.taken_ordinal = ordinal
         return None
 
     def _groups(self) -> Iterator[list[_Source]]:
@@ -189,7 +195,8 @@ class Compaction:
         """Make the group one segment, if that changes anything. Return the tombstones left."""
         first, last = group[0].segment.info, group[-1].segment.info
         has_expired = group[0].tombstones and first.base_offset < expired
-        if group[0].damaged or not (group[1:] or group[0].obsolete or has_expired):
+        changes = group[1:] or group[0].obsolete or group[0].transactional or has_expired
+        if group[0].damaged or not changes:
             return group[0].tombstones
         self._check_wanted()
         partition, store = self._partition, self._partition.store
@@ -201,7 +208,7 @@ class Compaction:
                 ordinal = source.first_ordinal
                 async for plain, packed in self._pieces(source):
                     ordinal = await draft.copy(plain, packed, ordinal, expired)
-                if source.damaged or ordinal != source.stop_ordinal:
+                if source.damaged or ordinal != source.taken_ordinal:
                     raise StorageError(f"{source.segment.log.path} changed while it was compacted")
             await draft.finish(last.end_offset)
             draft.segment.info.created_ms, draft.segment.info.written_ms = (

@@ -6,10 +6,10 @@ hole always means damage.
 """
 
 from tailrace._records import layout
-from tailrace._records.crc import crc_of
-from tailrace._records.jit import Bytes, helper, kernel
+from tailrace._records.filler import close_batch, put_empty_batch
+from tailrace._records.jit import Bytes, kernel
 from tailrace._records.layout import NULL
-from tailrace._records.memory import copy, i32, i64, put8, put16, put32, put64, u8, u16
+from tailrace._records.memory import copy, i32, i64, u8, u16
 from tailrace._records.validate import open_record
 from tailrace._records.varint import read_field
 from tailrace._records.walk import batch_bytes
@@ -27,30 +27,9 @@ def uncompressed_bytes(data: Bytes) -> int:
     return at
 
 
-@helper
-def _close(out: Bytes, at: int, end: int, count: int, max_timestamp: int) -> int:
-    put32(out, at + layout.LENGTH_AT, end - at - layout.UNCOUNTED_BYTES)
-    put64(out, at + layout.MAX_TIMESTAMP_AT, max_timestamp)
-    put32(out, at + layout.COUNT_AT, count)
-    put32(out, at + layout.CRC_AT, crc_of(out, at + layout.ATTRIBUTES_AT, end))
-    return end
-
-
-@helper
-def _empty_batch(out: Bytes, at: int, base_offset: int, end_offset: int) -> int:
-    put64(out, at + layout.BASE_OFFSET_AT, base_offset)
-    put32(out, at + layout.EPOCH_AT, NULL)
-    put8(out, at + layout.MAGIC_AT, layout.MAGIC)
-    put16(out, at + layout.ATTRIBUTES_AT, 0)
-    put32(out, at + layout.LAST_OFFSET_DELTA_AT, end_offset - base_offset - 1)
-    put64(out, at + layout.BASE_TIMESTAMP_AT, NULL)
-    put32(out, put16(out, put64(out, at + layout.PRODUCER_ID_AT, NULL), NULL), NULL)
-    return _close(out, at, at + layout.HEADER_BYTES, 0, NULL)
-
-
 @kernel
 def write_empty_batch(out: Bytes, base_offset: int, end_offset: int) -> None:
-    _empty_batch(out, 0, base_offset, end_offset)
+    put_empty_batch(out, 0, base_offset, end_offset)
 
 
 @kernel
@@ -82,10 +61,10 @@ def keep_live(
         end_offset = base_offset + i32(data, batch_at + layout.LAST_OFFSET_DELTA_AT) + 1
         if count or end_offset - covered > MAX_SPAN:  # Else the hole would outgrow one batch.
             if base_offset > covered:
-                _empty_batch(out, size, covered, base_offset)
+                put_empty_batch(out, size, covered, base_offset)
             copy(out, start, data, batch_at, layout.HEADER_BYTES)
             latest = latest + i64(data, batch_at + layout.BASE_TIMESTAMP_AT) if count else NULL
-            size, kept = _close(out, start, to, count, latest), kept + count
+            size, kept = close_batch(out, start, to, count, latest), kept + count
             covered = end_offset
         batch_at = end
     return ordinal, size, kept, tombstones

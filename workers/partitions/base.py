@@ -14,15 +14,15 @@ import msgspec
 from tailrace._errors import OffsetOutOfRangeError, TailraceError, UnknownTopicError
 from tailrace._records.compression import Inflater
 from tailrace._records.layout import BatchHeader
-from tailrace._values import GapReason
+from tailrace._values import GapReason, Isolation
 from tailrace._wire import FetchedPart, PartOffsets
 from workers.api.extents import Extent
 from workers.api.topics import Topic, TopicSettings
 from workers.partitions import epochs
-from workers.partitions.sequences import Sequences
+from workers.partitions.producers import Producers
 from workers.wal.files import storage_error
 from workers.wal.folders import Folders
-from workers.wal.manifest import Manifest
+from workers.wal.manifest import Manifest, now_ms
 
 OnReleased = Callable[[TailraceError | None], None]
 _NOTHING = memoryview(b"")
@@ -54,7 +54,7 @@ class Partition(ABC):
         self._folders = folders
         self.manifest = manifest
         self.start_offset = self.written_offset = self.released_offset = self.manifest.start_offset
-        self._sequences = Sequences()
+        self.producers = Producers()
         self._waiters: deque[tuple[int, OnReleased]] = deque()
         self._refusal: TailraceError | None = None
         """Why it takes no more writes."""
@@ -72,7 +72,14 @@ class Partition(ABC):
         self.topic, self.settings = topic, settings
 
     def describe(self) -> PartOffsets:
-        return PartOffsets(self.start_offset, self.released_offset, self.size_bytes)
+        return PartOffsets(
+            self.start_offset, self.released_offset, self.stable_offset, self.size_bytes
+        )
+
+    @property
+    def stable_offset(self) -> int:
+        """Every transaction with a record below this has ended, and its marker is released."""
+        return max(self.start_offset, self.producers.stable_offset(self.released_offset))
 
     @property
     @abstractmethod
@@ -84,16 +91,20 @@ class Partition(ABC):
         if self._refusal:
             raise self._refusal.with_traceback(None)
 
-    def append(self, batch: memoryview, header: BatchHeader) -> int:
-        """Stamp and write a valid batch. Return its base offset."""
+    def append(self, batch: memoryview, header: BatchHeader, oldest: bool = False) -> int:
+        """Stamp and write a valid batch, unless it is there already. Return its base offset."""
         self.check_writable()
-        self._sequences.check(header)
         base_offset = self.written_offset
+        if header.producer_id >= 0:
+            stored_at = self.producers.check(header, oldest, now := now_ms())
+            if stored_at is not None:
+                return stored_at
         try:
             self._write(batch, header)
         except OSError as cause:
             raise self._disk_error(cause, "write") from None
-        self._sequences.apply(header)
+        if header.producer_id >= 0:
+            self.producers.apply(header, batch, base_offset, now)
         self.written_offset += header.records
         return base_offset
 
@@ -116,6 +127,7 @@ class Partition(ABC):
         """Make records below `end_offset` visible, and answer the producers waiting on them."""
         assert self.released_offset <= end_offset <= self.written_offset
         self.released_offset = end_offset
+        self.producers.release(end_offset)
         while self._waiters and self._waiters[0][0] <= end_offset:
             self._waiters.popleft()[1](None)
         for watcher in self.watchers:
@@ -168,16 +180,27 @@ class Partition(ABC):
         name, end_offset = self.topic.name, self.released_offset
         return FetchedPart(name, self.number, next_offset, end_offset, epoch, gap)
 
-    async def read(self, offset: int, epoch: int, max_bytes: int) -> Read | None:
+    async def read(
+        self, offset: int, epoch: int, max_bytes: int, isolation: Isolation = "read_committed"
+    ) -> Read | None:
         """What a reader at `offset` gets next: one batch at least, a gap, a fork, or nothing."""
         fork = epochs.end_of(self.manifest.epochs, epoch, self.released_offset)
         if epoch and offset > fork and not self.deleted:
             return Read(msgspec.structs.replace(self._part(fork), rewound=True))
         self.check_offset(offset)
-        return None if offset == self.released_offset else await self._read(offset, max_bytes)
+        committed = isolation == "read_committed"
+        stop_offset = self.stable_offset if committed else self.released_offset
+        if offset >= stop_offset:
+            return None
+        read = await self._read(offset, stop_offset, max_bytes)
+        if not committed:
+            return read
+        read.part.end_offset = self.stable_offset
+        visible = self.producers.aborted.hide(read.batches, offset, read.part.next_offset)
+        return read if visible is read.batches else Read(read.part, visible, visible)
 
     @abstractmethod
-    async def _read(self, offset: int, max_bytes: int) -> Read: ...
+    async def _read(self, offset: int, stop_offset: int, max_bytes: int) -> Read: ...
 
     @abstractmethod
     async def offset_at(self, timestamp_ms: int, inflater: Inflater) -> int | None:

@@ -83,7 +83,7 @@ class EphemeralPartition(Partition):
         if not self.deleted and self.manifest.start_offset != self.written_offset:
             self._save(start_offset=self.written_offset)
 
-    async def _read(self, offset: int, max_bytes: int) -> Read:
+    async def _read(self, offset: int, stop_offset: int, max_bytes: int) -> Read:
         if offset < self._trimmed_offset:
             return Read(self._part(self._trimmed_offset, "trimmed"))
         if offset < self.start_offset:
@@ -94,9 +94,7 @@ class EphemeralPartition(Partition):
         skipped, first_offset, _, _ = walk_batches(
             data, blocks[number].label.base_offset, offset, NO_LIMIT
         )
-        size, next_offset, _, _ = walk_batches(
-            data[skipped:], first_offset, self.released_offset, max_bytes
-        )
+        size, next_offset, _, _ = walk_batches(data[skipped:], first_offset, stop_offset, max_bytes)
         # A copy, since the answer may still wait for its front when the ring comes round.
         batches = memoryview(bytes(data[skipped : skipped + size]))
         return Read(self._part(next_offset), batches, batches)
@@ -105,10 +103,10 @@ class EphemeralPartition(Partition):
         for number, block in enumerate(self._ring.blocks):
             late_enough = block.label.max_timestamp_ms >= timestamp_ms
             data = self._ring.view(number) if late_enough else memoryview(b"")
-            while data:
-                size = layout.read_header(data).length + layout.UNCOUNTED_BYTES
-                batch, data = inflater.inflate(data[:size]), data[size:]
-                offset = first_offset_since(batch, timestamp_ms, self.start_offset)
+            for _, batch in layout.split(data):
+                offset = first_offset_since(
+                    inflater.inflate(batch), timestamp_ms, self.start_offset
+                )
                 if offset != layout.NULL:
                     return offset
         return None

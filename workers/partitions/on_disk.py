@@ -8,14 +8,16 @@ from operator import methodcaller
 from typing import Any
 
 from tailrace._errors import StorageError, TailraceError
-from tailrace._records import layout
+from tailrace._limits import KIB
+from tailrace._records import layout, markers
 from tailrace._records.compression import Inflater
 from tailrace._records.layout import BatchHeader
 from tailrace._records.validate import first_offset_since
-from tailrace._wire import PartOffsets
-from workers.api.topics import Topic, TopicSettings
+from tailrace._wire import PartOffsets, ProducerId
+from workers.api.topics import INTERNAL, Topic, TopicSettings
 from workers.partitions import epochs, retention
 from workers.partitions.base import Partition, Read
+from workers.partitions.snapshots import Snapshots
 from workers.wal.files import storage_error
 from workers.wal.manifest import Manifest, now_ms
 from workers.wal.reader import Run, SegmentReader
@@ -25,6 +27,7 @@ from workers.wal.syncing import SyncFailedError
 from workers.wal.watermark import Mark
 
 _MAX_LOST_RANGES = 100
+_VITAL_STEP_BYTES = 16 * KIB
 _log = logging.getLogger(__name__)
 
 
@@ -44,6 +47,12 @@ class DiskPartition(Partition):
             end_offset = max(self.segments[-1].info.end_offset, self.start_offset)
             self.segments[-1].info.sealed |= end_offset > self.segments[-1].info.end_offset
             self.written_offset = self.released_offset = end_offset
+        self.snapshots = Snapshots(store, self.home)
+        self.producers = self.snapshots.restore(self.manifest, self.segments, self.written_offset)
+        self.on_marker: Callable[[int, bool], None] | None = None
+        """Is told the producer id and the outcome of each transaction that ends here."""
+        self._transactional_end = 0
+        """Below it are batches of transactions, which are synced whatever the settings say."""
         self.upkeep_error: TailraceError | None = None
         """Why retention or compaction last failed, until it succeeds."""
         self._lost: dict[int, int] = {}
@@ -68,19 +77,46 @@ class DiskPartition(Partition):
         return found
 
     def _list(self, segments: list[Segment], **changes: Any) -> None:
+        if not self.open_segment and self.manifest.snapshot.offset != self.written_offset:
+            # Before retention or compaction can have the batches that it comes from.
+            changes["snapshot"] = self.snapshots.at_roll(
+                self.producers,
+                self.written_offset,
+                max(self.start_offset, self.manifest.compacted_offset),
+            )
         self._save(segments=[segment.info for segment in segments], **changes)
         self.segments = segments
 
     # Writing
 
+    def end_transaction(self, producer: ProducerId, *, commit: bool) -> None:
+        """Write the marker, unless it is there. Its epoch, the next one, fences late batches."""
+        self.check_writable()
+        if not self.producers.has_ended(producer):
+            marker = markers.marker(producer.id, producer.epoch + 1, commit=commit)
+            self.append(marker, layout.read_header(marker))
+            if self.on_marker:
+                self.on_marker(producer.id, commit)
+
     def _write(self, batch: memoryview, header: BatchHeader) -> None:
+        # Readers have to commit, and transactions to end, on a disk that takes no more records.
+        if header.attributes & layout.CONTROL or self.topic.name in INTERNAL:
+            self._folders.on_reserve(lambda: self._put(batch, header, _VITAL_STEP_BYTES))
+        else:
+            self._put(batch, header, self._folders.check_space(len(batch)) // 2)
+        self.snapshots.note_batch(len(batch))
+        if header.attributes & layout.TRANSACTIONAL:
+            self._transactional_end = self.written_offset + header.records
+
+    def _put(self, batch: memoryview, header: BatchHeader, spare_bytes: int) -> None:
         segment, full_bytes = self.open_segment, self.settings.roll_bytes
         if segment and (segment.info.size + len(batch) > full_bytes or self.is_old(segment)):
             self._seal(segment)
         if not (self.open_segment and self._in_own_epoch):
             self._begin()
         layout.stamp(batch, self.written_offset, self.manifest.epochs[-1][0])
-        self.store.append(self.segments[-1], batch, header, full_bytes)
+        segment = self.segments[-1]
+        segment.append(batch, header, min(full_bytes, segment.info.size + spare_bytes))
 
     def is_old(self, segment: Segment) -> bool:
         return now_ms() - segment.info.created_ms >= self.settings.roll_ms
@@ -92,7 +128,6 @@ class DiskPartition(Partition):
 
     def _begin(self) -> None:
         """List the segment and the epoch that are to be written, before they are."""
-        self.store.folders.check_space(0)
         added = [] if self.open_segment else [self.store.create(self.home, self.written_offset)]
         known = self.manifest.epochs
         own = known if self._in_own_epoch else epochs.begin(known, self.written_offset)
@@ -110,7 +145,14 @@ class DiskPartition(Partition):
 
     def segment_to_sync(self) -> Segment | None:
         """What has to be durable before this round's appends are released."""
-        return self.open_segment if self.settings.acks_after_sync and not self._refusal else None
+        strict = self.settings.acks_after_sync or self._transactional_end > self.released_offset
+        return self.open_segment if strict and not self._refusal else None
+
+    def checkpoint(self) -> None:
+        if self.open_segment and self._in_own_epoch and not self.deleted:
+            self.snapshots.checkpoint(
+                self.producers, self.open_segment, self.manifest.epochs[-1][0]
+            )
 
     def end_round(self) -> None:
         super().end_round()
@@ -189,6 +231,11 @@ class DiskPartition(Partition):
             self.store.remove(segment)
         self.store.promote(draft)
 
+    def compactable(self) -> list[Segment]:
+        """The sealed segments in which no transaction is open."""
+        stable_offset = self.stable_offset
+        return [s for s in self.segments if s.info.sealed and s.info.end_offset <= stable_offset]
+
     def note_compacted(self, offset: int, tombstones: list[tuple[int, int]]) -> None:
         self._list(self.segments, compacted_offset=offset, tombstones=tombstones)
 
@@ -200,6 +247,7 @@ class DiskPartition(Partition):
                 segment.retire()
         elif self.open_segment:
             self.store.finish(self.open_segment)
+            self.checkpoint()
             if self._in_own_epoch:
                 self.open_segment.watermark.sync()
 
@@ -227,17 +275,19 @@ class DiskPartition(Partition):
             self._lost[last] = run.start.offset
             _log.error("offsets %d to %d of %s are lost", run.start.offset, last, self)
 
-    async def _read(self, offset: int, max_bytes: int) -> Read:
+    async def _read(self, offset: int, stop_offset: int, max_bytes: int) -> Read:
         if offset < self.start_offset:
             return Read(self._part(self.start_offset, "trimmed"))
         after = bisect_right(self.segments, offset, key=lambda each: each.info.base_offset)
         segment = self.segments[after - 1]
-        stop = min(self.released_offset, segment.info.end_offset)
+        stop = min(stop_offset, segment.info.end_offset)
         try:
             run = await self.search(segment, lambda reader: reader.run_at(offset, stop, max_bytes))
         except SegmentGoneError:
             self.check_offset(offset)
-            return await self._read(offset, max_bytes)
+            return await self._read(offset, stop_offset, max_bytes)
+        if offset < self.start_offset:  # Trimmed meanwhile, and with it what says who aborted.
+            return await self._read(offset, stop_offset, max_bytes)
         if run.data is None:
             if segment.sync_failure and run.end > segment.synced:  # The journal may have them.
                 raise StorageError(f"the end of {self} cannot be read until a restart")

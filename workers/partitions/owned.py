@@ -1,11 +1,13 @@
 """The partitions that one worker owns, kept in step with the catalog."""
 
+import asyncio
 import logging
+from collections.abc import Callable
 
 from tailrace import _wire as wire
 from tailrace._errors import NotOwnerError, StorageError, TailraceError, UnknownTopicError
 from workers.api.settings import BrokerSettings
-from workers.api.topics import Catalog, owner_of
+from workers.api.topics import INTERNAL, Catalog, Topic, owner_of
 from workers.partitions.base import Partition
 from workers.partitions.ephemeral import EphemeralPartition
 from workers.partitions.on_disk import DiskPartition
@@ -32,20 +34,27 @@ class OwnedPartitions:
         """Those that failed to open."""
         self._written: dict[Partition, None] = {}
         """Those that were appended to in this round."""
+        self._changed: set[Partition] = set()
+        """Those that were appended to since the last checkpoint."""
+        self._next_commit: asyncio.Handle | None = None
+        self.on_catalog: Callable[[], None] | None = None
 
-    def _owns(self, topic: str, number: int) -> bool:
+    def _topic(self, name: str) -> Topic | None:
+        return self.catalog.topics.get(name) or INTERNAL.get(name)
+
+    def owns(self, topic: str, number: int) -> bool:
         return owner_of(topic, number, self._settings.workers) == self._index
 
     def recover(self) -> None:
         """Open every partition that has files. One that fails does not stop the others."""
         directory = self.store.folders.directory
         replay(directory, self.catalog, self._index)
-        for folder in directory.topics.glob("*/*"):
+        for folder in directory.partitions():
             name = folder.parent.name
-            if not (folder.name.isdecimal() and self._owns(name, int(folder.name))):
+            if not (folder.name.isdecimal() and self.owns(name, int(folder.name))):
                 continue
             try:
-                if topic := self.catalog.topics.get(name):
+                if topic := self._topic(name):
                     self.get(wire.Part(name, int(folder.name), topic.id))
                 else:
                     self._manifest(Home(folder, _NO_TOPIC, int(folder.name)))
@@ -70,10 +79,10 @@ class OwnedPartitions:
         partition = self._open.get((part.topic_id, part.partition))
         if partition:
             return partition
-        topic = self.catalog.topics.get(part.topic)
+        topic = self._topic(part.topic)
         if topic is None or topic.id != part.topic_id:
             raise UnknownTopicError(f"topic {part.topic!r} was deleted")
-        if not self._owns(topic.name, part.partition):
+        if not self.owns(topic.name, part.partition):
             raise NotOwnerError(f"worker {self._index} does not own that partition")
         settings = self._settings.topic_defaults.overridden(topic.settings)
         folders, number = self.store.folders, part.partition
@@ -91,6 +100,9 @@ class OwnedPartitions:
         self._unopened.remove(home)
         self._open[topic.id, number] = partition
         return partition
+
+    def opened(self) -> list[Partition]:
+        return list(self._open.values())
 
     def on_disk(self) -> list[DiskPartition]:
         """Those that have segments."""
@@ -115,13 +127,34 @@ class OwnedPartitions:
             self._unopened.remove(home)
             self.store.folders.discard_partition(home)
         self.store.folders.empty_trash()
+        if self.on_catalog:
+            self.on_catalog()
 
     def note_written(self, partition: Partition) -> None:
         self._written[partition] = None
 
+    def released(self, partition: Partition) -> "asyncio.Future[TailraceError | None]":
+        """For a write outside a round: ends a round soon, and says if the partition failed."""
+        loop = asyncio.get_running_loop()
+        outcome: asyncio.Future[TailraceError | None] = loop.create_future()
+
+        def settle(error: TailraceError | None) -> None:
+            if not outcome.cancelled():
+                outcome.set_result(error)
+
+        partition.check_writable()
+        if partition.released_offset == partition.written_offset:
+            settle(None)
+        else:
+            partition.when_released(partition.written_offset, settle)
+            self.note_written(partition)
+            self._next_commit = self._next_commit or loop.call_soon(self.commit)
+        return outcome
+
     def commit(self) -> None:
         """End the round: make durable what has to be, and release it."""
-        written, self._written = self._written, {}
+        written, self._written, self._next_commit = self._written, {}, None
+        self._changed.update(written)
         to_sync = {
             segment: partition
             for partition in written
@@ -131,6 +164,10 @@ class OwnedPartitions:
             to_sync[segment].fence(failure)
         for partition in written:
             partition.end_round()
+
+    def take_changed(self) -> list[DiskPartition]:
+        changed, self._changed = self._changed, set()
+        return [partition for partition in changed if isinstance(partition, DiskPartition)]
 
     def log_bytes(self) -> int:
         return sum(partition.size_bytes for partition in self.on_disk())

@@ -7,7 +7,7 @@ import os
 import re
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from tailrace._errors import DiskFullError, StorageError
@@ -68,14 +68,8 @@ class Folders:
             self._receipt(home).touch(durable.PRIVATE_FILE)
 
     def save_document(self, path: Path, document: object) -> None:
-        """On a full disk this uses up the reserve, so that what frees space can be recorded."""
-        try:
-            durable.save(path, document)
-        except OSError as cause:
-            if cause.errno not in NO_SPACE:
-                raise
-            self.directory.reserve.unlink(missing_ok=True)
-            durable.save(path, document)
+        """It may use the reserve, so that what frees space can be recorded."""
+        self.on_reserve(lambda: durable.save(path, document))
 
     def tidy(self, home: Home, listing: Manifest) -> None:
         """Finish what a crash cut short. Only what the manifest has superseded is removed."""
@@ -132,6 +126,16 @@ class Folders:
             )
         self._free_bytes -= needed_bytes
         return self._free_bytes - self._min_free_bytes
+
+    def on_reserve(self, write: Callable[[], None]) -> None:
+        """Write, and if the disk is full, give up the reserve and try once more."""
+        try:
+            write()
+        except OSError as cause:
+            if cause.errno not in NO_SPACE:
+                raise
+            self.directory.reserve.unlink(missing_ok=True)
+            write()
 
     def keep_reserve(self) -> None:
         """Set a little room aside, if there is some to spare."""

@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from tailrace._records.layout import NULL
 
@@ -53,6 +53,26 @@ class SegmentInfo(Struct):
         return f".{self.id}"
 
 
+class ProducerState(NamedTuple):
+    epoch: int
+    written_ms: int
+    runs: tuple[tuple[int, int, int], ...]
+    """Its latest records, where both count up together: first sequence, first offset, count."""
+
+
+class Snapshot(Struct):
+    """What the batches below `offset` say of their producers. It outlives those batches."""
+
+    offset: int = 0
+    producers: dict[int, ProducerState] = {}
+    """By id, in the order of their last batches."""
+    transactions: dict[int, int] = {}
+    """The first offset of each open one, by producer id, oldest first."""
+    aborted_bytes: int = 0
+    aborted_crc: int = 0
+    """Of that many bytes of the index of aborted transactions."""
+
+
 class Manifest(Struct):
     topic_id: int
     start_offset: int = 0
@@ -65,3 +85,5 @@ class Manifest(Struct):
     """Below it, no key has two records."""
     tombstones: list[tuple[int, int]] = []
     """Offsets below which there are tombstones, each with the time when compaction passed it."""
+    snapshot: Snapshot = field(default_factory=Snapshot)
+    """Taken when a segment is sealed."""

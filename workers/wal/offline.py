@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from tailrace._limits import MIB
 from workers.api.data_directory import DataDirectory
-from workers.api.topics import Catalog
+from workers.api.topics import INTERNAL, Catalog
 from workers.wal.files import OpenFiles
 from workers.wal.folders import Folders
 from workers.wal.index import IndexDamagedError
@@ -28,6 +28,10 @@ def partitions(directory: DataDirectory, catalog: Catalog) -> Iterator[Stored]:
     for name, topic in sorted(catalog.topics.items()):
         for number in range(topic.partitions):
             if topic.settings.get("cleanup_policy") != "ephemeral":
+                yield Stored(name, Folders(directory).home(name, topic.id, number))
+    for name, topic in INTERNAL.items():
+        for number in range(topic.partitions):
+            if directory.partition(name, number).is_dir():
                 yield Stored(name, Folders(directory).home(name, topic.id, number))
 
 

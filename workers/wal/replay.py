@@ -24,7 +24,7 @@ _log = logging.getLogger(__name__)
 
 def replay(directory: DataDirectory, catalog: Catalog, worker: int | None = None) -> None:
     """Replay and remove one worker's journals, or all."""
-    names = {topic.id: topic.name for topic in catalog.topics.values()}
+    names = {topic.id: topic.name for topic in catalog.with_internal().values()}
     folders, files = Folders(directory), OpenFiles()
     for path in sorted(directory.journals.glob(f"{'*' if worker is None else worker}-*")):
         by_home = defaultdict(list)

@@ -4,19 +4,20 @@ import asyncio
 import contextlib
 import logging
 import mmap
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
 from tailrace._errors import StorageError
 from tailrace._limits import MIB
+from tailrace._records import layout
 from tailrace._records.layout import BatchHeader
 from workers import durable
 from workers.api.data_directory import DataDirectory
 from workers.api.extents import Extent
 from workers.api.settings import ZERO_COPY, BrokerSettings
 from workers.pacing import Pacer
-from workers.wal.files import ColdError, OpenFiles, load_range
+from workers.wal.files import ColdError, File, OpenFiles, load_range
 from workers.wal.folders import Folders
 from workers.wal.index import IndexDamagedError
 from workers.wal.manifest import Home, SegmentInfo
@@ -24,6 +25,7 @@ from workers.wal.reader import SMALLEST_MAPPED_BYTES, Run, SegmentReader
 from workers.wal.recovery import recover
 from workers.wal.segment import Segment
 from workers.wal.syncing import Syncer
+from workers.wal.watermark import Mark
 
 Found = TypeVar("Found")
 
@@ -61,9 +63,20 @@ class SegmentStore:
             durable.sync_folder(home.folder)
         return segment
 
-    def append(self, segment: Segment, batch: memoryview, header: BatchHeader, full: int) -> None:
-        spare_bytes = self.folders.check_space(len(batch))
-        segment.append(batch, header, min(full, segment.info.size + spare_bytes // 2))
+    def batches(self, segment: Segment, at: Mark) -> Iterator[tuple[BatchHeader, memoryview]]:
+        """The intact batches from there on. This blocks: it is for opening a partition."""
+        reader = SegmentReader(segment, mapped=True)
+        while at.offset < segment.info.end_offset:
+            try:
+                run = reader.step(at, segment.info.end_offset, MIB)
+            except IndexDamagedError:
+                max(reader.reindex(segment.index.clear()))
+                run = reader.step(at, segment.info.end_offset, MIB)
+            yield from layout.split(run.data or memoryview(b""))
+            at = run.end
+
+    def file(self, home: Home, name: str) -> File:
+        return File(self._files, f"{home.folder}/{name}")
 
     def finish(self, segment: Segment) -> None:
         """Leave the segment's files exact and synced, for a roll or a stop."""

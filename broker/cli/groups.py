@@ -1,0 +1,108 @@
+"""`tailrace groups`."""
+
+import click
+
+from broker.cli import options
+from broker.cli.output import print_json, print_table, printable, say
+from tailrace._values import Start
+
+
+@click.group()
+def groups() -> None:
+    """List, describe, reset and delete consumer groups."""
+
+
+@groups.command("list")
+@options.as_json
+@options.url
+def list_groups(as_json: bool, url: str) -> None:
+    """Print the name of each group that has members or offsets."""
+    names = options.connect(url).list_groups()
+    if as_json:
+        print_json(names)
+    elif names:
+        print("\n".join(map(printable, names)))
+
+
+@groups.command()
+@click.argument("name")
+@options.as_json
+@options.url
+def describe(name: str, as_json: bool, url: str) -> None:
+    """Print a group's members, and its lag in each partition."""
+    group = options.connect(url).describe_group(name)
+    if as_json:
+        print_json(group)
+        return
+    lag = sum(partition.lag for partition in group.partitions)
+    print(printable(f"Group {name}: {group.state}; members: {len(group.members)}; lag: {lag}."))
+    print()
+    print_table(
+        ("topic", "partition", "committed", "end offset", "lag", "member"),
+        [
+            (p.topic, p.partition, p.committed_offset, p.end_offset, p.lag, p.member)
+            for p in group.partitions
+        ],
+        blank="-",
+    )
+    if idle := [member.id for member in group.members if not member.assignment]:
+        print(printable(f"Without a partition: {', '.join(idle)}"))
+
+
+@groups.command()
+@click.argument("name")
+@click.option(
+    "--to",
+    metavar=options.PLACES,
+    required=True,
+    callback=options.place,
+    help="TIME is an ISO date, local unless it says, or an age such as 2h.",
+)
+@click.option(
+    "--topic",
+    "topics",
+    multiple=True,
+    help="Only this topic, even if the group has no offsets there. May be repeated.",
+)
+@click.option(
+    "--partition",
+    "partitions",
+    type=click.IntRange(0),
+    multiple=True,
+    help="Only this partition of those topics. May be repeated.",
+)
+@click.option("--dry-run", is_flag=True, help="Print the new offsets, and change nothing.")
+@options.as_json
+@options.url
+def reset(
+    name: str,
+    to: Start,
+    topics: tuple[str, ...],
+    partitions: tuple[int, ...],
+    dry_run: bool,
+    as_json: bool,
+    url: str,
+) -> None:
+    """Set the offsets of a group that has no members."""
+    if partitions and not topics:
+        raise click.UsageError("--partition needs --topic")
+    picked = {(topic, partition): to for topic in topics for partition in partitions}
+    offsets = options.connect(url).reset_group(
+        name, picked or to, topics=None if picked else topics, dry_run=dry_run
+    )
+    heads = "topic", "partition", "offset"
+    rows = [(*key, offset) for key, offset in offsets.items()]
+    if as_json:
+        print_json([dict(zip(heads, row, strict=True)) for row in rows])
+    else:
+        print_table(heads, rows)
+    say("A dry run: nothing was changed" if dry_run else f"Reset group {name}")
+
+
+@groups.command()
+@click.argument("name")
+@options.url
+def delete(name: str, url: str) -> None:
+    """Delete the offsets of a group that has no members."""
+    options.connect(url).delete_group(name)
+    say(f"Deleted group {name}")

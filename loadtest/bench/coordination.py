@@ -1,0 +1,202 @@
+"""What idempotence, commits and transactions cost, and how soon a group settles."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Iterator
+
+import tailrace
+from loadtest.bench.harness import Row, Sample, Suite, touch_memory
+from loadtest.bench.speed import SIZE, broker
+from tailrace import aio
+from tailrace._client import membership
+from tailrace._limits import GIB
+from tuning import trials
+
+_TURNS = 3
+"""In each round. The differences here are small, so they need more samples than most."""
+_TRANSACTION_SECONDS = 0.1
+_PARTITIONS_PER_MEMBER = 2
+_SETTLE_SECONDS = 60.0
+
+
+class _AbortError(Exception):
+    pass
+
+
+def _in_transactions(url: str, topic: str, count: int) -> float:
+    lists, markers = trials.value_lists(count, SIZE), 0
+    values = next(lists, None)
+    with tailrace.Producer(url, transactional_id=topic) as producer:
+        started = time.perf_counter()
+        while values:
+            markers, commit_at = markers + 1, time.perf_counter() + _TRANSACTION_SECONDS
+            with producer.transaction():
+                while values and time.perf_counter() < commit_at:
+                    producer.send_many(topic, values)
+                    values = next(lists, None)
+        seconds = time.perf_counter() - started
+    trials.check_count("produce", trials.stored(url, topic) - markers, count)
+    return count / seconds
+
+
+def _producing(scale: float) -> Iterator[Sample]:
+    count = int(4e6 * scale)
+    with broker() as running:
+        url = running.url
+        contestants = {
+            "not idempotent": lambda t: trials.send_many(url, t, count, SIZE, idempotent=False),
+            "outside transactions": lambda t: trials.send_many(url, t, count, SIZE),
+            "transactions": lambda t: _in_transactions(url, t, count),
+        }
+        names = list(contestants)
+        for turn in range(_TURNS):
+            for name in names[turn:] + names[:turn]:
+                with trials.scratch_topic(url) as topic:
+                    touch_memory(GIB * scale)
+                    yield name, contestants[name](topic) / 1e6
+
+
+def _poll_all(url: str, topic: str, count: int, group: str | None) -> float:
+    with tailrace.Consumer(url, topic, group=group) as consumer:
+        seen, started = 0, time.perf_counter()
+        while seen < count and (records := consumer.poll()):
+            for _ in records:
+                seen += 1
+            if group:
+                consumer.commit()
+        seconds = time.perf_counter() - started
+    trials.check_count("consume", seen, count)
+    return count / seconds
+
+
+def _committing(scale: float) -> Iterator[Sample]:
+    count = int(3e6 * scale)
+    with broker() as running, trials.scratch_topic(running.url) as topic:
+        touch_memory(GIB * scale)
+        trials.send_many(running.url, topic, count, SIZE)
+        for turn in range(_TURNS):
+            yield "no group", _poll_all(running.url, topic, count, None) / 1e6
+            yield "commits", _poll_all(running.url, topic, count, f"group-{turn}") / 1e6
+
+
+def _filtering(scale: float) -> Iterator[Sample]:
+    count = int(2e6 * scale)
+    with broker() as running, contextlib.ExitStack() as stack:
+        url = running.url
+        plain, mixed = (stack.enter_context(trials.scratch_topic(url)) for _ in range(2))
+        touch_memory(GIB * scale)
+        trials.send_many(url, plain, count, SIZE)
+        with tailrace.Producer(url, transactional_id=mixed) as producer:
+            for values in trials.value_lists(count, SIZE):
+                with producer.transaction():
+                    producer.send_many(mixed, values)
+                with contextlib.suppress(_AbortError), producer.transaction():
+                    producer.send_many(mixed, values).result()
+                    raise _AbortError
+        for _ in range(_TURNS):
+            yield "a log without transactions", trials.consume(url, plain, count) / 1e6
+            yield "half aborted", trials.consume(url, mixed, count) / 1e6
+
+
+async def _settling_seconds(url: str, topic: str, size: int) -> tuple[float, float]:
+    """Of the last join to a group of that size, and of that member's leave."""
+    members: dict[aio.Consumer, asyncio.Task[None]] = {}
+
+    async def follow(consumer: aio.Consumer) -> None:
+        async for _ in consumer:
+            pass
+
+    async def join() -> None:
+        consumer = await aio.Consumer(url, topic, group=topic).__aenter__()
+        members[consumer] = asyncio.create_task(follow(consumer))
+
+    async def leave() -> None:
+        consumer, task = members.popitem()
+        task.cancel()
+        await consumer.close()
+
+    async def settled() -> float:
+        async with asyncio.timeout(_SETTLE_SECONDS):
+            while True:
+                shares = [consumer.assignment() for consumer in members]
+                counts, held = list(map(len, shares)), set().union(*shares)
+                whole = sum(counts) == len(held) == size * _PARTITIONS_PER_MEMBER
+                if whole and max(counts) - min(counts) <= 1:
+                    return time.perf_counter()
+                await asyncio.sleep(0.001)
+
+    try:
+        for _ in range(size - 1):
+            await join()
+        started = await settled()
+        await join()
+        joined = await settled()
+        await leave()
+        return joined - started, await settled() - joined
+    finally:
+        while members:
+            await leave()
+
+
+def _settling(scale: float) -> Iterator[Sample]:
+    timeout_ms = int(membership.DEFAULT_SESSION_TIMEOUT * 1000)
+    yield "a heartbeat", 1000 * membership.heartbeat_seconds(timeout_ms)
+    with broker() as running:
+        for size in (2, 50):
+            with trials.scratch_topic(running.url, size * _PARTITIONS_PER_MEMBER) as topic:
+                join, leave = asyncio.run(_settling_seconds(running.url, topic, size))
+            yield f"join {size}", join * 1000
+            yield f"leave {size}", leave * 1000
+
+
+SUITES = {
+    "exactly-once": Suite(
+        _producing,
+        [
+            Row(
+                "`send_many`, idempotent",
+                "M/s",
+                "outside transactions",
+                "not idempotent",
+                at_least=0.95,
+            ),
+            Row(
+                "In transactions of 100 ms",
+                "M/s",
+                "transactions",
+                "outside transactions",
+                at_least=0.8,
+            ),
+        ],
+    ),
+    "commits": Suite(
+        _committing,
+        [Row("Poll, with a commit each time", "M/s", "commits", "no group", at_least=0.9)],
+    ),
+    "aborted": Suite(
+        _filtering,
+        [
+            Row(
+                "Read committed, past as many aborted",
+                "M/s",
+                "half aborted",
+                "a log without transactions",
+            )
+        ],
+    ),
+    "rebalance": Suite(
+        _settling,
+        [
+            Row(
+                f"A {what} settles, with {size} members",
+                "ms",
+                f"{what} {size}",
+                "a heartbeat",
+                at_most=2,
+            )
+            for size in (2, 50)
+            for what in ("join", "leave")
+        ],
+    ),
+}

@@ -1,0 +1,91 @@
+"""The programs in examples/, run as their docstrings say, and stopped as production would."""
+
+import contextlib
+import sqlite3
+import subprocess
+import sys
+
+import pytest
+
+import tailrace
+from tests.support import ROOT, produce, values, wait_until
+
+SENT = [b"event %d" % n for n in range(30_000)]
+
+
+@pytest.fixture
+def run(url):
+    started = []
+
+    def start(name, *arguments):
+        command = [sys.executable, ROOT / "examples" / name, url, *arguments]
+        pipe = subprocess.PIPE
+        started.append(subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True))
+        return started[-1]
+
+    yield start
+    for process in started:
+        process.kill()
+        process.communicate()
+
+
+def committed(admin, group):
+    with contextlib.suppress(tailrace.UnknownGroupError):
+        return sum(p.committed_offset or 0 for p in admin.describe_group(group).partitions)
+    return 0
+
+
+def test_the_pool_stores_every_record_though_a_worker_is_killed(url, admin, topic, run, tmp_path):
+    admin.create_topic(topic, partitions=4)
+    pool = [run("worker_pool.py", topic, tmp_path / "db") for _ in range(2)]
+    wait_until(lambda: "sqlite" in admin.list_groups())
+    wait_until(
+        lambda: [len(m.assignment) for m in admin.describe_group("sqlite").members] == [2, 2]
+    )
+    produce(url, topic, SENT, keys=SENT)
+    pool[0].kill()
+    produce(url, topic, SENT, keys=SENT)
+    wait_until(lambda: committed(admin, "sqlite") == 2 * len(SENT))
+    with contextlib.closing(sqlite3.connect(tmp_path / "db")) as database:
+        assert sorted(row[0] for row in database.execute("SELECT value FROM events")) == sorted(
+            SENT * 2
+        )
+
+
+def test_the_transform_writes_each_record_once_though_it_is_killed(url, admin, topic, run):
+    produce(url, topic, SENT)
+    arguments = "exactly_once.py", topic, f"{topic}-out", topic
+    first = run(*arguments)
+    wait_until(lambda: committed(admin, "upper"))
+    first.kill()
+    run(*arguments)
+    wait_until(lambda: sum(p.lag for p in admin.describe_group("upper").partitions) == 0)
+    assert values(url, f"{topic}-out") == [value.upper() for value in SENT]
+
+
+def test_the_cache_follows_updates_and_deletions(url, admin, topic, run):
+    admin.create_topic(topic, cleanup_policy="compact")
+    produce(url, topic, [b"3", b"5", b"4"], keys=[b"pear", b"fig", b"pear"])
+    admin.compact(topic)
+    cache = run("compacted_cache.py", topic)
+
+    def get(key):
+        print(key, file=cache.stdin, flush=True)
+        return cache.stdout.readline().strip()
+
+    assert (get("pear"), get("fig")) == ("b'4'", "b'5'")
+    produce(url, topic, [None, b"6"], keys=[b"pear", b"fig"])
+    assert (get("pear"), get("fig")) == ("None", "b'6'")
+
+
+def test_the_service_stops_cleanly_and_repeats_nothing(url, admin, topic, run):
+    produce(url, topic, SENT[:5000])
+    lines = []
+    for _ in range(2):
+        service = run("asyncio_service.py", topic)
+        lines.append(service.stdout.readline())
+        service.terminate()
+        lines += service.stdout.readlines()
+        assert service.wait() == 0
+        assert admin.describe_group("service").members == []
+    assert lines == [f"0 {offset}\n" for offset in range(committed(admin, "service"))]

@@ -1,0 +1,73 @@
+"""A network that loses, delays and repeats messages, and a log that a crash cuts back."""
+
+import heapq
+import itertools
+import random
+
+import msgspec
+
+from tailrace._errors import DiskFullError
+
+
+class World:
+    def __init__(self, seed):
+        self.dice = random.Random(seed)
+        self.now = 0.0
+        self.faulty = True
+        self._events, self._order = [], itertools.count()
+
+    def chance(self, odds):
+        return self.faulty and self.dice.random() < odds
+
+    def later(self, seconds, action):
+        heapq.heappush(self._events, (self.now + seconds, next(self._order), action))
+
+    def every(self, seconds, action):
+        self.later(seconds, lambda: (action(), self.every(seconds, action)))
+
+    def post(self, deliver):
+        for _ in range(0 if self.chance(0.05) else 2 if self.chance(0.1) else 1):
+            self.later(self.dice.uniform(0, 4 if self.chance(0.05) else 0.02), deliver)
+
+    def run(self, seconds):
+        end = self.now + seconds
+        while self._events[0][0] < end:
+            self.now, _, action = heapq.heappop(self._events)
+            action()
+
+
+class MemoryLog:
+    """Holds entries as they are stored: as JSON."""
+
+    def __init__(self, world, key, value):
+        self._world, self._kind = world, tuple[key, value | None]
+        self._entries, self._synced, self._waiting = [], 0, []
+        world.every(0.02, self._sync)
+
+    def append(self, entries, producer=None):
+        assert producer is None
+        if self._world.chance(0.02):
+            raise DiskFullError("full")
+        self._entries += map(msgspec.json.encode, entries)
+        return len(self._entries) - len(entries)
+
+    def when_durable(self, action):
+        self._waiting.append(action)
+
+    def _sync(self):
+        waiting, self._waiting, self._synced = self._waiting, [], len(self._entries)
+        for action in waiting:
+            action()
+
+    def crash(self):
+        """Return what a restart loads: (key, value, offset), perhaps compacted."""
+        del self._entries[self._synced :]
+        self._waiting = []
+        loaded = [
+            (*msgspec.json.decode(entry, type=self._kind), offset)
+            for offset, entry in enumerate(self._entries)
+        ]
+        if self._world.dice.random() < 0.5:
+            return loaded
+        latest = {entry[0]: entry for entry in loaded}.values()
+        return sorted((entry for entry in latest if entry[1]), key=lambda entry: entry[2])

@@ -1,0 +1,278 @@
+"""Answers the requests of the groups that hash to one partition of `__consumer_offsets`."""
+
+from collections.abc import Callable, Sequence
+
+import msgspec
+
+from tailrace import _limits
+from tailrace import _wire as wire
+from tailrace._client import arguments
+from tailrace._errors import (
+    FencedError,
+    GroupActiveError,
+    LimitExceededError,
+    RebalancedError,
+    UnknownGroupError,
+)
+from tailrace._values import GroupMember
+from workers.api.topics import Catalog
+from workers.coordination.state_log import MAX_ENTRIES, Appender
+from workers.groups.entries import Committed, Entry, Key, MemberKey, MemberState, OffsetKey, Value
+from workers.groups.members import Group, Member
+from workers.groups.offsets import Offsets
+
+MAX_GROUP_MEMBERS = 1000
+MAX_GROUPS, MAX_MEMBERS, MAX_OFFSETS = 1024, 4096, 250_000
+"""Of one coordinator."""
+
+
+class GroupCoordinator:
+    """`on_change` is told the name of a group whose members have changed."""
+
+    def __init__(
+        self, log: Appender[Entry], catalog: Catalog, on_change: Callable[[str], None]
+    ) -> None:
+        self.groups: dict[str, Group] = {}
+        """Those that have members."""
+        self.offsets = Offsets()
+        self._log = log
+        self._catalog = catalog
+        self._on_change = on_change
+        self._unsettled: dict[str, None] = {}
+        """The groups whose members may have a step to take."""
+        self._swept = False
+        """No offset is of a deleted topic."""
+
+    # The log
+
+    def apply(
+        self, key: Key, value: Value | None, offset: int, producer_id: int | None, now: float
+    ) -> None:
+        if isinstance(key, OffsetKey):
+            assert not isinstance(value, MemberState)
+            self.offsets.put(key, value, offset, producer_id)
+            return
+        assert not isinstance(value, Committed)
+        group = self.groups.setdefault(key.group, Group())
+        group.put(key.member, value, offset + 1, now)
+        if not group.members:
+            del self.groups[key.group]
+        self._unsettled[key.group] = None
+
+    def _record(
+        self, entries: Sequence[Entry], now: float, producer: wire.ProducerId | None = None
+    ) -> None:
+        for start in range(0, len(entries), MAX_ENTRIES):
+            some = entries[start : start + MAX_ENTRIES]
+            for offset, entry in enumerate(some, self._log.append(some, producer)):
+                self.apply(*entry, offset, producer.id if producer else None, now)
+
+    def _settle(self, now: float) -> None:
+        for name in list(self._unsettled):
+            if group := self.groups.get(name):
+                steps = group.steps(self._catalog)
+                self._record([(MemberKey(name, member), state) for member, state in steps], now)
+            del self._unsettled[name]
+            self._on_change(name)
+
+    # Time and topics
+
+    def tick(self, now: float) -> None:
+        overdue: list[Entry] = [
+            (MemberKey(name, member_id), None)
+            for name, group in self.groups.items()
+            for member_id, member in group.members.items()
+            if member.is_overdue(now)
+        ]
+        self._record(overdue, now)
+        self._settle(now)
+        if not self._swept:
+            ids = {topic.id for topic in self._catalog.topics.values()}
+            by_group = self.offsets.committed.items()
+            gone = [
+                OffsetKey(name, s) for name, slots in by_group for s in slots if s[2] not in ids
+            ]
+            self._record([(key, None) for key in gone], now)
+            self._swept = True
+
+    def set_catalog(self, catalog: Catalog) -> None:
+        """The next tick acts on it."""
+        before, self._catalog = self._catalog.topics, catalog
+        self._swept &= all(
+            name in catalog.topics and catalog.topics[name].id == topic.id
+            for name, topic in before.items()
+        )
+        for name, group in self.groups.items():
+            if any(before.get(topic) != catalog.topics.get(topic) for topic in group.topics()):
+                group.target, self._unsettled[name] = None, None
+
+    # Requests
+
+    def answer(self, request: wire.GroupRequest, now: float) -> wire.Reply:
+        name = arguments.label("a group's name", request.group)
+        if isinstance(request, wire.Heartbeat):
+            self._heartbeat(request, now)
+            self._settle(now)
+            return self.assignment(name, request.member)
+        if isinstance(request, wire.GetCommits):
+            return self._commits(request)
+        if isinstance(request, wire.GetMembers):
+            return self._members(name)
+        if isinstance(request, wire.Commit):
+            self._commit(request, now)
+        elif isinstance(request, wire.DeleteGroup):
+            self._delete(name, now)
+        else:
+            member = self._find(name, request.member.id)
+            if member and member.state.instance == request.member.instance:
+                self._record([(MemberKey(name, request.member.id), None)], now)
+                self._settle(now)
+        return wire.Done()
+
+    def names(self) -> set[str]:
+        return self.groups.keys() | self.offsets.committed.keys()
+
+    def _find(self, name: str, member_id: str) -> Member | None:
+        return self.groups[name].members.get(member_id) if name in self.groups else None
+
+    def _member(self, name: str, claimed: wire.Member) -> Member:
+        member = self._find(name, claimed.id)
+        if member and member.state.instance != claimed.instance:
+            raise FencedError(f"another consumer is now member {claimed.id!r} of group {name!r}")
+        if member is None or claimed.generation > member.generation:
+            raise RebalancedError(
+                f"group {name!r} has no member {claimed.id!r} of generation {claimed.generation}: "
+                "it has left, or missed its session_timeout or max_poll_interval"
+            )
+        return member
+
+    def assignment(self, name: str, claimed: wire.Member) -> wire.Assignment:
+        member = self._member(name, claimed)
+        is_news = member.generation != claimed.generation
+        parts = [wire.Part(*slot) for slot in member.assigned] if is_news else None
+        settled = self.groups[name].has_its_share(claimed.id)
+        return wire.Assignment(member.generation, parts, settled, self._catalog.version)
+
+    def _heartbeat(self, request: wire.Heartbeat, now: float) -> None:
+        claimed, key = request.member, MemberKey(request.group, request.member.id)
+        old = self._find(request.group, claimed.id)
+        known = (old.state.instance, old.state.replaced) if old else ()
+        if not claimed.generation and claimed.instance not in known:
+            self._record([(key, self._joined(request, old))], now)
+        member = self._member(request.group, claimed)
+        member.heard_at = now
+        if claimed.generation != member.generation:  # It does not know yet what it has to give up.
+            return
+        releasing = {part.slot for part in request.releasing}
+        revoked = {slot: since for slot, since in member.revoked.items() if slot in releasing}
+        if revoked != member.revoked or request.topics != member.state.topics:
+            state = member.changed(member.assigned, revoked)
+            self._record([(key, msgspec.structs.replace(state, topics=self._topics(request)))], now)
+
+    def _topics(self, request: wire.Heartbeat) -> list[str]:
+        known = filter(
+            None, map(self._catalog.topics.get, map(arguments.topic_name, request.topics))
+        )
+        total = sum(topic.partitions for topic in known)
+        _check_limit(total, _limits.MAX_PARTITIONS, "partitions in the topics of one member")
+        return request.topics
+
+    def _joined(self, request: wire.Heartbeat, old: Member | None) -> MemberState:
+        arguments.label("member_id", request.member.id)
+        session, poll = request.session_timeout_ms, request.max_poll_interval_ms
+        arguments.timeout_ms("session_timeout", session / 1000, _limits.MAX_SESSION_TIMEOUT_MS)
+        arguments.timeout_ms("max_poll_interval", poll / 1000, _limits.MAX_POLL_INTERVAL_MS)
+        state = MemberState(request.member.instance, self._topics(request), session, poll)
+        if old:
+            inherited = [(slot, 0) for slot in old.assigned]
+            return msgspec.structs.replace(state, assigned=inherited, replaced=old.state.instance)
+        self._check_room_for(request.group)
+        if group := self.groups.get(request.group):
+            _check_limit(len(group.members) + 1, MAX_GROUP_MEMBERS, "members of one group")
+        total = sum(len(group.members) for group in self.groups.values())
+        _check_limit(total + 1, MAX_MEMBERS, "members at one coordinator")
+        return state
+
+    def _exists(self, name: str) -> bool:
+        return name in self.groups or name in self.offsets.committed
+
+    def _check_room_for(self, name: str) -> None:
+        if not self._exists(name):
+            _check_limit(len(self.names()) + 1, MAX_GROUPS, "groups at one coordinator")
+
+    def _check_empty(self, name: str) -> None:
+        if group := self.groups.get(name):
+            raise GroupActiveError(
+                f"group {name!r} has {len(group.members)} live member(s), such as "
+                f"{min(group.members)!r}; stop them first"
+            )
+
+    def _commit(self, request: wire.Commit, now: float) -> None:
+        name, claimed = request.group, request.member
+        for part in request.parts:
+            self._catalog.pin(part)
+        if claimed:
+            member = self._member(name, claimed)
+            for part in request.parts:
+                if member.held_since(part.slot) > claimed.generation:
+                    raise RebalancedError(
+                        f"member {claimed.id!r} of group {name!r} has lost partition "
+                        f"{part.partition} of topic {part.topic!r}"
+                    )
+        else:
+            self._check_empty(name)
+            self._check_room_for(name)
+        known = self.offsets.committed.get(name, {})
+        if added := sum(part.slot not in known for part in request.parts):
+            _check_limit(len(self.offsets) + added, MAX_OFFSETS, "offsets at one coordinator")
+        instance = claimed.instance if claimed else None
+        entries = [
+            (OffsetKey(name, p.slot), Committed(p.offset, p.epoch, instance, request.sequence))
+            for p in request.parts
+        ]
+        fresh = [entry for entry in entries if not self.offsets.is_superseded(*entry)]
+        self._record(fresh, now, request.producer)
+
+    def _commits(self, request: wire.GetCommits) -> wire.Commits:
+        known, pending = (
+            self.offsets.committed.get(request.group, {}),
+            self.offsets.pending(request.group),
+        )
+        for part in request.parts or ():
+            self._catalog.pin(part)
+        slots = (
+            sorted({*known, *pending}) if request.parts is None else [p.slot for p in request.parts]
+        )
+        found = [(slot, known[slot][0]) for slot in slots if slot in known]
+        return wire.Commits(
+            [
+                wire.FetchPart(*slot, offset=value.offset, epoch=value.epoch)
+                for slot, value in found
+            ],
+            [wire.Part(*slot) for slot in slots if slot in pending],
+        )
+
+    def _check_exists(self, name: str) -> None:
+        if not self._exists(name):
+            raise UnknownGroupError(f"there is no group {name!r}")
+
+    def _members(self, name: str) -> wire.Members:
+        self._check_exists(name)
+        group = self.groups.get(name) or Group()
+        members = [
+            GroupMember(each, m.state.topics, sorted(s[:2] for s in (*m.assigned, *m.revoked)))
+            for each, m in sorted(group.members.items())
+        ]
+        return wire.Members(members, all(map(group.has_its_share, group.members)))
+
+    def _delete(self, name: str, now: float) -> None:
+        self._check_empty(name)
+        if self.offsets.pending(name):
+            raise GroupActiveError(f"an open transaction has offsets of group {name!r}")
+        self._check_exists(name)
+        self._record([(OffsetKey(name, slot), None) for slot in self.offsets.committed[name]], now)
+
+
+def _check_limit(count: int, limit: int, what: str) -> None:
+    if count > limit:
+        raise LimitExceededError(f"{count:,} {what} are over the limit of {limit:,}")

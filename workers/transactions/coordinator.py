@@ -1,0 +1,229 @@
+"""Decides the transactions whose ids hash to one partition of `__transaction_state`.
+
+    idle -- enlist --> open -- end, time-out, operator or takeover --> committing | aborting
+      ^------------------------------ every marker is durable ----------------------'
+
+Each decision gives the client a new epoch, so no message of one transaction fits the next.
+"""
+
+import random
+from typing import Any
+
+import msgspec
+
+from tailrace import _wire as wire
+from tailrace._client import arguments
+from tailrace._errors import (
+    BrokerUnavailableError,
+    FencedError,
+    InvalidArgumentError,
+    LimitExceededError,
+    TransactionAbortedError,
+    UnknownTransactionError,
+)
+from tailrace._limits import MAX_PARTITIONS, MAX_TRANSACTION_TIMEOUT_MS
+from tailrace._values import TransactionDescription
+from workers.api.link import Admit, Verdict, WriteMarkers
+from workers.api.setting_kinds import HOUR_MS
+from workers.api.topics import COORDINATORS, GROUPS, Catalog, coordinator_of
+from workers.coordination.state_log import Appender
+from workers.transactions.entries import Decision, Entry, State
+
+MAX_IDS = 4096
+"""Of one coordinator."""
+ID_EXPIRATION_MS = 7 * 24 * HOUR_MS
+_LAST_EPOCH = 2**15 - 2
+"""Its markers take the one after it."""
+_ID_BITS = 49
+"""With the coordinator's number, an id then fits a JSON reader's float."""
+
+
+class TransactionCoordinator:
+    def __init__(self, log: Appender[Entry], number: int, dice: random.Random) -> None:
+        self.states: dict[str, State] = {}
+        """In the order of their last changes."""
+        self.unended: dict[str, State] = {}
+        self._log = log
+        self._number = number
+        self._dice = dice
+
+    def apply(self, name: str, state: State | None) -> None:
+        self.states.pop(name, None)
+        self.unended.pop(name, None)
+        if state:
+            self.states[name] = state
+            if state.status != "idle":
+                self.unended[name] = state
+
+    def _record(self, name: str, state: State | None) -> None:
+        self._log.append([(name, state)])
+        self.apply(name, state)
+
+    def _change(self, name: str, now_ms: int, **changes: Any) -> None:
+        self._record(name, msgspec.structs.replace(self.states[name], changed_ms=now_ms, **changes))
+
+    def _new_producer(self) -> wire.ProducerId:
+        return wire.ProducerId(self._dice.getrandbits(_ID_BITS) * COORDINATORS + self._number, 0)
+
+    def _decide(self, name: str, now_ms: int, *, commit: bool) -> None:
+        state = self.states[name]
+        successor = wire.ProducerId(state.producer.id, state.producer.epoch + 1)
+        if successor.epoch > _LAST_EPOCH:
+            successor = self._new_producer()
+        decision = Decision(state.producer, commit, successor)
+        status = ("committing" if commit else "aborting") if state.slots else "idle"
+        self._change(name, now_ms, producer=successor, status=status, decision=decision)
+
+    # Carrying out
+
+    def markers(self, name: str) -> WriteMarkers | None:
+        """What is to be sent, once the log is durable and until `finish`."""
+        state = self.unended.get(name)
+        if state is None or state.status == "open":
+            return None
+        assert state.decision
+        parts = [wire.Part(*slot) for slot in state.slots]
+        return WriteMarkers(parts, state.decision.producer, state.decision.commit)
+
+    def finish(self, name: str, producer: wire.ProducerId, now_ms: int) -> None:
+        if (markers := self.markers(name)) and markers.producer == producer:
+            self._change(name, now_ms, status="idle", slots=[], groups=[])
+
+    def tick(self, now_ms: int) -> None:
+        for name, state in list(self.unended.items()):
+            if state.status == "open" and now_ms - state.started_ms > state.timeout_ms:
+                self._decide(name, now_ms, commit=False)
+        while oldest := next((name for name in self.states if name not in self.unended), None):
+            if now_ms - self.states[oldest].changed_ms <= ID_EXPIRATION_MS:
+                break
+            self._record(oldest, None)
+
+    # Requests
+
+    def init(self, request: wire.InitProducer, now_ms: int) -> wire.ProducerId:
+        name = arguments.label("transactional_id", request.transactional_id)
+        timeout_ms = arguments.timeout_ms(
+            "transaction_timeout", request.timeout_ms / 1000, MAX_TRANSACTION_TIMEOUT_MS
+        )
+        old = self.states.get(name)
+        if old is None:
+            if len(self.states) >= MAX_IDS:
+                raise LimitExceededError(
+                    f"the coordinator of {name!r} has {MAX_IDS:,} transactional ids, which is the "
+                    "limit; give each pipeline one id, and keep it across restarts"
+                )
+            self._record(name, State(request.instance, self._new_producer(), timeout_ms, now_ms))
+        elif request.instance == old.replaced:
+            raise _fenced(name)
+        elif request.instance != old.instance:
+            abort = {"status": "aborting", "decision": Decision(old.producer, False, None)}
+            self._change(
+                name,
+                now_ms,
+                instance=request.instance,
+                replaced=old.instance,
+                producer=self._new_producer(),
+                timeout_ms=timeout_ms,
+                **abort if old.status == "open" else {},
+            )
+        return self.states[name].producer
+
+    def _current(self, name: str, producer: wire.ProducerId) -> State:
+        """Return the state, if `producer` is of the open transaction or the next one."""
+        state = self.states.get(name)
+        if state is None:
+            raise UnknownTransactionError(f"transactional_id {name!r} is unknown, or has expired")
+        if producer != state.producer:
+            decision = state.decision
+            if not decision or (decision.producer, decision.successor) != (
+                producer,
+                state.producer,
+            ):
+                raise _fenced(name)
+            if decision.commit:
+                raise FencedError(f"that transaction of {name!r} has been committed")
+            raise TransactionAbortedError(
+                f"the transaction of {name!r} was aborted: it took longer than its "
+                f"transaction_timeout ({state.timeout_ms / 1000:g} s), or an operator ended it"
+            )
+        if self.markers(name):
+            raise BrokerUnavailableError(f"the last transaction of {name!r} is still ending")
+        return state
+
+    def enlist(self, request: wire.Enlist, catalog: Catalog, now_ms: int) -> Admit:
+        """Return what is to be sent once the log is durable, before the client is answered."""
+        name, parts = request.transactional_id, list(request.parts)
+        state = self._current(name, request.producer)
+        for part in parts:
+            if catalog.pin(part).settings.get("cleanup_policy") == "ephemeral":
+                raise InvalidArgumentError(
+                    f"topic {part.topic!r} is ephemeral, so it cannot be part of a transaction; "
+                    "write to it with a producer that has no transactional_id"
+                )
+        groups = set(state.groups)
+        if request.group is not None:
+            groups.add(arguments.label("a group's name", request.group))
+            parts.append(wire.Part(GROUPS.name, coordinator_of(request.group), GROUPS.id))
+        slots = {*state.slots, *(part.slot for part in parts)}
+        if len(slots) + len(groups) > MAX_PARTITIONS:
+            raise LimitExceededError(f"a transaction has at most {MAX_PARTITIONS:,} partitions")
+        if len(slots) + len(groups) > len(state.slots) + len(state.groups):
+            started_ms = state.started_ms if state.status == "open" else now_ms
+            self._change(
+                name,
+                now_ms,
+                status="open",
+                started_ms=started_ms,
+                slots=sorted(slots),
+                groups=sorted(groups),
+            )
+        elif now_ms - state.changed_ms > HOUR_MS:  # Empty transactions keep an id alive too.
+            self._change(name, now_ms)
+        return Admit(parts, request.producer)
+
+    def end(self, request: wire.EndTransaction, now_ms: int) -> wire.ProducerId:
+        """Return the id for the next transaction. A repeat gets the same answer."""
+        name = request.transactional_id
+        decision = self.states[name].decision if name in self.states else None
+        asked = request.producer, request.commit
+        if decision and decision.successor and (decision.producer, decision.commit) == asked:
+            return decision.successor
+        self._current(name, request.producer)
+        self._decide(name, now_ms, commit=request.commit)
+        return self.states[name].producer
+
+    def abort(self, name: str, now_ms: int) -> None:
+        if name not in self.unended or self.unended[name].status == "committing":
+            raise UnknownTransactionError(f"transactional_id {name!r} has no open transaction")
+        if self.unended[name].status == "open":
+            self._decide(name, now_ms, commit=False)
+
+    def verdict(self, producer: wire.ProducerId, now_ms: int) -> Verdict:
+        """For a partition in which it is open. Only damage to a log leaves one there unknown."""
+        for name, state in self.states.items():
+            if state.producer == producer and state.status == "idle":
+                self._decide(name, now_ms, commit=False)
+                return Verdict(False)
+            if state.producer == producer:
+                return Verdict(None)
+            if state.decision and state.decision.producer == producer:
+                return Verdict(None if self.markers(name) else state.decision.commit)
+        return Verdict(False)
+
+    def describe(self) -> list[TransactionDescription]:
+        return [
+            TransactionDescription(
+                name,
+                state.status,
+                state.started_ms,
+                state.timeout_ms,
+                [slot[:2] for slot in state.slots if slot[0] != GROUPS.name],
+                state.groups,
+            )
+            for name, state in self.unended.items()
+            if state.status != "idle"
+        ]
+
+
+def _fenced(name: str) -> FencedError:
+    return FencedError(f"a newer producer, or a later transaction, has transactional_id {name!r}")
