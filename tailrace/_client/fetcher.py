@@ -105,6 +105,8 @@ class Fetcher:
         self.catalog_version = 0
         self.outdated = False
         """The topics may have changed since `assign`."""
+        self.yielding = False
+        """Nothing is fetched ahead, since a small answer is awaited and would queue behind it."""
 
     def assign(self, lanes: dict[Cursor, Lane], catalog_version: int) -> None:
         self.catalog_version, self.outdated = catalog_version, False
@@ -139,7 +141,9 @@ class Fetcher:
     def _prefetch(self, feed: _Feed) -> None:
         # One that has caught up is asked too, or another's backlog would hide its new records.
         due = feed.behind or self._session.clock() - feed.answered_at > _RECHECK_SECONDS
-        if due and not feed.fetch and feed.buffered_bytes() <= self._fetch_bytes:
+        if self.yielding or feed.fetch:
+            return
+        if due and feed.buffered_bytes() <= self._fetch_bytes:
             self._ask(feed, 0.0)
 
     def wait(self, started_at: float, deadline: float, patience: float) -> float | None:

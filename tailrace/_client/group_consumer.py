@@ -312,7 +312,11 @@ class GroupConsumerCore(ConsumerCore):
             raise InvalidArgumentError("the consumer is in a transaction, which commits for it")
         if request:
             holdings = dict(self._holdings)
-            yield from self._session.ask(request, wire.Done, self._options.timeout)
+            self._fetcher.yielding = True
+            try:
+                yield from self._session.ask(request, wire.Done, self._options.timeout)
+            finally:
+                self._fetcher.yielding = False
             self._note_committed(request, holdings)
         if not self._in_transaction:
             self._forfeited = None
