@@ -1,42 +1,78 @@
 """One of the supervisor's children: a router or a worker, across its restarts."""
 
 import contextlib
+import logging
+import math
 import socket
 import subprocess
 import time
 from collections.abc import Sequence
 
+from broker.vitals import STALLED_SECONDS, Vitals
 from tailrace._launch import launch
-from workers.api.control import Config, Control, ControlSocket
+from tailrace._values import ProcessState, WorkerInfo
+from workers.api.board import ROUTER_SLOT, Board, slot_of
+from workers.api.control import SHOW_STACKS, Config, Control, ControlSocket
 
 _STEADY_SECONDS = 10.0
-"""A child that lived this long is restarted at once. Each quicker death doubles the pause."""
+"""A child that served this long is restarted at once. Each quicker death doubles the pause."""
+_CRASHING_DEATHS = 3
 _LONGEST_PAUSE_SECONDS = 5.0
+_log = logging.getLogger(__name__)
 
 
 class Child:
-    def __init__(self, module: str, role: str, index: int = 0, cpu: int | None = None) -> None:
-        self.role = role
-        self.index = index
+    """Without `worker`, the router."""
+
+    def __init__(self, worker: int | None = None, cpu: int | None = None) -> None:
+        self.role = "router" if worker is None else f"worker {worker}"
+        self.index = worker or 0
         self.cpu = cpu
         self.process: subprocess.Popen[bytes] | None = None
         self.control: ControlSocket | None = None
-        self.ready = False
         self.restarts = 0
         self.start_at = 0.0
         """While it is down: when it is to be started."""
-        self._module = module
+        self._module = "broker.router" if worker is None else "workers"
+        self._slot = ROUTER_SLOT if worker is None else slot_of(worker)
+        self._vitals: Vitals | None = None
+        self._ready_at = math.inf
         self._quick_deaths = 0
+        self._doomed = False
+
+    @property
+    def ready(self) -> bool:
+        return self._ready_at < math.inf
+
+    def note_ready(self) -> None:
+        self._ready_at = time.monotonic()
+
+    @property
+    def _steady(self) -> bool:
+        return time.monotonic() - self._ready_at > _STEADY_SECONDS
+
+    @property
+    def state(self) -> ProcessState:
+        vitals = self._vitals  # The metrics' thread reads this too.
+        if vitals and vitals.silent_seconds >= STALLED_SECONDS:
+            return "stalled"
+        if self._quick_deaths >= _CRASHING_DEATHS and not self._steady:
+            return "crashing"
+        return "running" if self.ready else "starting"
+
+    def describe(self) -> WorkerInfo:
+        pid = process.pid if (process := self.process) else None
+        return WorkerInfo(self.index, pid, self.cpu, self.restarts, self.state)
 
     def start(self, config: Config, inherited: Sequence[int]) -> int:
         """Return its process id."""
         ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         with theirs:
-            self.process = launch(
-                self._module, [str(theirs.fileno())], [theirs.fileno(), *inherited]
-            )
+            descriptors = [theirs.fileno(), config.board, *inherited]
+            self.process = launch(self._module, [str(theirs.fileno())], descriptors)
         ours.setblocking(False)  # A stopped child must not stop the supervisor.
-        self.control, self.start_at = ControlSocket(ours), time.monotonic()
+        self.control, self._doomed = ControlSocket(ours), False
+        self._vitals = Vitals(self.process.pid, Board(config.board), self._slot)
         self.tell(config)
         return self.process.pid
 
@@ -47,6 +83,19 @@ class Child:
             except OSError:  # It is dead, or has not read its messages for a very long time.
                 self.process.kill()
 
+    def check(self, elapsed: float, hang_seconds: float) -> None:
+        """Have it show its stacks if it hangs, and kill it the next time."""
+        if not (self.process and self._vitals):
+            return
+        if self._doomed:
+            self.process.kill()
+            return
+        self._vitals.check(elapsed, starting=not self.ready)
+        if self._vitals.silent_seconds >= hang_seconds:
+            _log.error("%s has made no progress for %g s; killing it", self.role, hang_seconds)
+            self.process.send_signal(SHOW_STACKS)
+            self._doomed = True
+
     def reap(self) -> int:
         """Return its exit status. Its socket has closed, or it is to be killed now."""
         assert self.process
@@ -56,9 +105,9 @@ class Child:
         self.process.kill()
         status = self.process.wait()
         self.control.socket.close()
-        self.process, self.control, self.ready = None, None, False
-        now = time.monotonic()
-        self._quick_deaths = 0 if now - self.start_at > _STEADY_SECONDS else self._quick_deaths + 1
-        self.start_at = now + min(0.01 * 2 ** min(self._quick_deaths, 10), _LONGEST_PAUSE_SECONDS)
+        self._quick_deaths = 0 if self._steady else self._quick_deaths + 1
+        self.process, self.control, self._vitals, self._ready_at = None, None, None, math.inf
+        pause = min(0.01 * 2 ** min(self._quick_deaths, 10), _LONGEST_PAUSE_SECONDS)
+        self.start_at = time.monotonic() + pause
         self.restarts += 1
         return status

@@ -5,10 +5,18 @@ import fcntl
 import os
 import socket
 import time
+from collections.abc import Callable
 
 import psutil
 
-from tailrace import Admin, InvalidArgumentError, InvalidSettingError, StartupError, TailraceError
+from tailrace import (
+    Admin,
+    AuthenticationError,
+    InvalidArgumentError,
+    InvalidSettingError,
+    StartupError,
+    TailraceError,
+)
 from tailrace._client.sockets import check_url
 from workers import catalog, durable
 from workers.api.data_directory import DataDirectory
@@ -19,7 +27,7 @@ _DYING_SECONDS = 10.0
 """How long the workers of a broker that was killed may take to let go."""
 
 
-def claim_directory(settings: BrokerSettings) -> int:
+def claim_directory(settings: BrokerSettings, on_progress: Callable[[], None]) -> int:
     """Lock and prepare the directory. It stays locked while any copy of the descriptor is open."""
     directory = DataDirectory(settings.data_directory)
     try:
@@ -32,7 +40,8 @@ def claim_directory(settings: BrokerSettings) -> int:
             catalog.prepare(directory)
             topics = catalog.load(directory)
             catalog.check_memory(topics.topics, settings)
-            replay(directory, topics)  # Before owners are assigned: their number may have changed.
+            # Before owners are assigned: their number may have changed.
+            replay(directory, topics, on_progress=on_progress)
         except BaseException:
             os.close(lock)
             raise
@@ -87,8 +96,10 @@ def check_address(url: str) -> None:
 def address_in_use(url: str) -> StartupError:
     try:
         local = url.replace("//*:", "//127.0.0.1:").replace("//0.0.0.0:", "//127.0.0.1:")
-        with Admin(local, timeout=2) as admin:
+        with Admin(local, timeout=3) as admin:
             other = admin.info()
+    except AuthenticationError:
+        return StartupError(f"{url} is in use by another broker, or another program with keys")
     except TailraceError:
         return StartupError(f"{url} is in use by another program")
     return StartupError(

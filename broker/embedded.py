@@ -7,6 +7,7 @@ import msgspec
 
 from broker import settings
 from broker.supervisor import Supervisor
+from broker.systemd import Notifier
 from tailrace import TailraceError
 from tailrace._limits import MIB
 from tailrace._wire import Error
@@ -25,7 +26,7 @@ def main() -> None:
     defaults = {key: value for key, value in _DEFAULTS.items() if fold(key) not in map(fold, given)}
     try:
         loaded = settings.load((defaults | given).items(), {})
-        raise SystemExit(0 if Supervisor(loaded, report, parent_pid).run() else 1)
+        raise SystemExit(0 if Supervisor(loaded, report, Notifier(), parent_pid).run() else 1)
     except TailraceError as error:
         report(Error.of(error))
         raise SystemExit(1) from None

@@ -25,7 +25,8 @@ from workers.api.topics import BROKER_NAMES, TopicSettings
 Pairs = Iterable[tuple[str, object]]
 
 _PREFIX = "TAILRACE_"
-_CLIENT_VARIABLES = {"TAILRACE_URL"}
+_CLIENT_VARIABLES = {"TAILRACE_URL", "TAILRACE_KEY_FILE", "TAILRACE_BROKER_KEY_FILE"}
+_PATHS = {"data_directory", "log_directory", "secret_key_file", "allow_list_file"}
 _MAX_FILE_BYTES = MIB
 _KINDS: dict[str, Kind] = {
     **kinds_of(BrokerSettings),
@@ -56,7 +57,7 @@ def load(flags: Pairs, environment: Mapping[str, str], file: Path | None = None)
         "workers", min(MAX_WORKERS, placement.default_workers(placement.allowed_cpus()))
     )
     values.setdefault("data_directory", "data")
-    for name in values.keys() & {"data_directory", "log_directory"}:
+    for name in values.keys() & _PATHS:
         values[name] = os.path.abspath(os.path.expanduser(str(values[name])))
     return BrokerSettings(**values, topic_defaults=TopicSettings().overridden(defaults))  # type: ignore[arg-type]
 
@@ -72,13 +73,18 @@ class _Section(list[tuple[str, object]]):
     """A JSON object with every pair kept, so that a key that is set twice is noticed."""
 
 
+def read_text(file: Path) -> str:
+    """Of a file that people edit. Raises OSError or ValueError."""
+    with file.open("rb") as stream:
+        content = stream.read(_MAX_FILE_BYTES + 1)
+    if len(content) > _MAX_FILE_BYTES:
+        raise ValueError(f"it is over the limit of {format_bytes(_MAX_FILE_BYTES)}")
+    return content.decode("utf-8-sig")
+
+
 def _read(file: Path) -> Pairs:
     try:
-        with file.open("rb") as stream:
-            content = stream.read(_MAX_FILE_BYTES + 1)
-        if len(content) > _MAX_FILE_BYTES:
-            raise ValueError(f"it is over the limit of {format_bytes(_MAX_FILE_BYTES)}")
-        text = content.decode("utf-8-sig")
+        text = read_text(file)
         is_json = file.suffix.lower() == ".json" or text.lstrip().startswith("{")
         tree = json.loads(text, object_pairs_hook=_Section) if is_json else tomllib.loads(text)
         if not isinstance(tree, dict | _Section):

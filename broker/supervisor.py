@@ -18,14 +18,17 @@ from pathlib import Path
 import msgspec
 import psutil
 
-from broker import claims
+from broker import claims, security
 from broker.child import Child
+from broker.front.keyring import Keyring
+from broker.health import Health
+from broker.systemd import Notifier
 from ringbuf.layout import Descriptors
-from tailrace import StartupError, WorkerInfo
+from tailrace import InvalidSettingError, StartupError, WorkerInfo
 from tailrace._limits import MIB
 from tuning import placement
-from workers import durable
-from workers.api import control
+from workers.api import control, logs
+from workers.api.board import PULSE_SECONDS, Board
 from workers.api.settings import BrokerSettings
 
 _RING_BYTES = 4 * MIB
@@ -42,41 +45,49 @@ class Supervisor:
         self,
         settings: BrokerSettings,
         on_ready: Callable[[str], None],
+        notifier: Notifier,
         parent_pid: int | None = None,
     ) -> None:
         self._settings = settings
         self._on_ready = on_ready
+        self._notifier = notifier
         self._parent_pid = parent_pid
         self._cpus = placement.allowed_cpus()
-        self._router = Child("broker.router", "router")
+        self._router = Child()
         self._workers = [
-            Child(
-                "workers",
-                f"worker {n}",
-                n,
-                placement.cpu_for(n, self._cpus) if settings.pin_workers else None,
-            )
+            Child(n, placement.cpu_for(n, self._cpus) if settings.pin_workers else None)
             for n in range(settings.workers)
         ]
+        self._health = Health(self._router, self._workers)
+        self._board = Board.create(settings.workers)
+        self._keyring: Keyring | None = None
+        self._described: dict[Child, WorkerInfo] = {}
+        """What the router has been told of each worker."""
         self._selector = selectors.DefaultSelector()
-        self._serving = False
-        self._stopping = False
+        self._reload_due = False
         self._clean = True
-        self._lock = self._log_descriptor = -1
+        self._lock = -1
 
     def run(self) -> bool:
         """Serve until SIGTERM or SIGINT. Return whether all was synced."""
+        settings = self._settings
         _raise_descriptor_limit()
         self._catch_signals()
-        self._log_descriptor = _open_log(self._settings.log_directory)
-        control.start_logging("supervisor", self._log_descriptor)
-        claims.check_address(self._settings.listen)
-        self._lock = claims.claim_directory(self._settings)
+        logs.start("supervisor", settings)
+        claims.check_address(settings.listen)
+        security.check_exposure(settings)
+        self._keyring = security.load_keyring(settings)
+        if settings.metrics_listen:
+            from broker.metrics.server import start_server
+
+            start_server(settings, self._board, self._health)
+        self._lock = claims.claim_directory(settings, self._check_if_due)
         try:
-            while not self._stopping:
+            while not self._health.stopping:
                 self._watch(self._start_due())
         finally:
-            self._stopping = True
+            self._health.stopping = True
+            self._notifier.report(self._health)
             self._stop([self._router], _ROUTER_STOP_SECONDS)
             self._stop(self._workers, _WORKER_STOP_SECONDS)
             os.close(self._lock)
@@ -84,7 +95,10 @@ class Supervisor:
 
     def _catch_signals(self) -> None:
         def stop(*_: object) -> None:
-            self._stopping = True
+            self._health.stopping = True
+
+        def reload(*_: object) -> None:
+            self._reload_due = True
 
         self._bell, self._clapper = socket.socketpair()
         self._clapper.setblocking(False)
@@ -92,10 +106,11 @@ class Supervisor:
         signal.set_wakeup_fd(self._clapper.fileno())
         signal.signal(signal.SIGTERM, stop)
         signal.signal(signal.SIGINT, stop)
+        signal.signal(signal.SIGHUP, reload)
 
     def _start_due(self) -> float:
         """Start the children whose time has come. Return how long until the next one's."""
-        wait = 3600.0 if self._parent_pid is None else _PARENT_CHECK_SECONDS
+        wait = PULSE_SECONDS if self._parent_pid is None else _PARENT_CHECK_SECONDS
         for child in (*self._workers, self._router):
             if child.process is None:
                 pause = child.start_at - time.monotonic()
@@ -107,47 +122,91 @@ class Supervisor:
 
     def _start(self, child: Child) -> None:
         config = control.Config(
-            self._settings, os.getpid(), child.role, child.index, self._cpus, self._log_descriptor
+            self._settings, os.getpid(), child.role, child.index, self._cpus, self._board.descriptor
         )
         # With the lock, so that no other broker starts before every one of these is gone.
-        pid = child.start(config, [self._lock, self._log_descriptor])
+        pid = child.start(config, [self._lock])
         assert child.control
         self._selector.register(child.control.socket, selectors.EVENT_READ, child)
+        if child is self._router:
+            self._described.clear()
+            self._hand_over_keys()
         if child.cpu is not None:
             try:
                 placement.pin(pid, child.cpu)
             except (psutil.Error, OSError, ValueError) as cause:
                 _log.warning("%s cannot be pinned to CPU %d: %s", child.role, child.cpu, cause)
 
+    def _hand_over_keys(self) -> None:
+        if self._keyring:
+            with self._keyring.shared() as descriptor:
+                self._router.tell(control.Keys(), [descriptor])
+
+    def _reload(self) -> None:
+        self._reload_due = False
+        if not (self._keyring and self._settings.allow_list_file):
+            _log.info("SIGHUP reloads the allow-list, and this broker has none")
+            return
+        try:
+            self._keyring.grants = security.read_allow_list(Path(self._settings.allow_list_file))
+        except InvalidSettingError as error:
+            _log.error("keeping the allow-list as it was: %s", error)
+            self._health.allow_list_refused = True
+        else:
+            self._health.allow_list_refused = False
+            self._hand_over_keys()
+
+    def _check_if_due(self) -> None:
+        if time.monotonic() - self._health.checked_at < PULSE_SECONDS:
+            return
+        self._health.checked_at = time.monotonic()
+        if not self._health.stopping:
+            for child in self._health.children:
+                # Not the time that has passed: a host that was suspended has no hung children.
+                child.check(PULSE_SECONDS, self._settings.hang_timeout_ms / 1000)
+        logs.rotate(self._settings)
+        self._notifier.report(self._health)
+
+    def _update_router(self) -> None:
+        for worker in self._workers if self._router.ready else ():
+            if (found := worker.describe()) != self._described.get(worker):
+                self._described[worker] = found
+                self._router.tell(control.Update(found))
+
     def _watch(self, seconds: float) -> None:
-        for key, _ in self._selector.select(seconds):
+        check_in = self._health.checked_at + PULSE_SECONDS - time.monotonic()
+        for key, _ in self._selector.select(min(seconds, check_in)):
             if key.data is None:
                 self._bell.recv(4096)
             else:
                 self._hear(key.data)
+        if self._reload_due:
+            self._reload()
+        self._check_if_due()
+        self._update_router()
         if self._parent_pid not in (None, os.getppid()):
-            self._stopping = True
+            self._health.stopping = True
 
     def _hear(self, child: Child) -> None:
         assert child.control
         message, _ = child.control.receive()
         if message is None:
             self._bury(child)
-        elif self._stopping:
+        elif self._health.stopping:
             return
         elif isinstance(message, control.Ready):
-            child.ready = True
+            child.note_ready()
             if child is self._router:  # Its successors must take the same port.
                 self._settings = msgspec.structs.replace(self._settings, listen=message.url)
             for worker in self._workers if child is self._router else [child]:
                 self._connect(worker)
-        elif isinstance(message, control.Serving) and not self._serving:
-            self._serving = True
+        elif isinstance(message, control.Serving) and not self._health.serving:
+            self._health.serving = True
             self._announce()
-        elif isinstance(message, control.AddressInUse) and not self._serving:
+        elif isinstance(message, control.AddressInUse) and not self._health.serving:
             raise claims.address_in_use(self._settings.listen)
         elif isinstance(message, control.Failed):
-            if not self._serving:
+            if not self._health.serving:
                 raise message.error.exception()
             _log.error("%s cannot start: %s", child.role, message.error.message)
 
@@ -157,12 +216,13 @@ class Supervisor:
         if not defaults.acks_after_sync:
             _log.warning("log_flush_interval_messages is above 1: %s", defaults.describe_acks())
         self._on_ready(self._settings.listen)
+        self._notifier.report(self._health)
 
     def _connect(self, worker: Child) -> None:
         if self._router.ready and worker.ready:
             with contextlib.closing(Descriptors.create(_RING_BYTES)) as rings:
                 for child in (worker, self._router):
-                    child.tell(control.Attach(_describe(worker)), rings)
+                    child.tell(control.Attach(worker.describe()), rings)
 
     def _bury(self, child: Child) -> None:
         assert child.control
@@ -170,10 +230,12 @@ class Supervisor:
         was_ready = child.ready
         status = child.reap()
         how = f"by {signal.strsignal(-status)}" if status < 0 else f"with status {status}"
-        if not self._serving and not self._stopping:
+        if not self._health.serving and not self._health.stopping:
             raise StartupError(f"{child.role} ended {how} while the broker started")
-        if not self._stopping:
-            _log.error("%s ended %s; restarting it", child.role, how)
+        if not self._health.stopping:
+            pause = max(0.0, child.start_at - time.monotonic())
+            when = f"in {pause:.2f} s, as it keeps crashing" if child.state == "crashing" else "now"
+            _log.error("%s ended %s; restarting it %s", child.role, how, when)
         elif status and was_ready:
             _log.error("%s ended %s while the broker stopped", child.role, how)
             self._clean = False
@@ -181,7 +243,7 @@ class Supervisor:
             for worker in self._workers:
                 worker.tell(control.Detach(None))
         else:
-            self._router.tell(control.Detach(_describe(child)))
+            self._router.tell(control.Detach(child.describe()))
 
     def _stop(self, children: list[Child], seconds: float) -> None:
         deadline = time.monotonic() + seconds
@@ -196,22 +258,6 @@ class Supervisor:
                 self._watch(deadline - time.monotonic())
 
 
-def _describe(worker: Child) -> WorkerInfo:
-    pid = worker.process.pid if worker.process else None
-    return WorkerInfo(worker.index, pid, worker.cpu, worker.restarts)
-
-
 def _raise_descriptor_limit() -> None:
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
-
-
-def _open_log(directory: str | None) -> int:
-    if directory is None:
-        return os.dup(2)
-    try:
-        Path(directory).mkdir(durable.PRIVATE_FOLDER, parents=True, exist_ok=True)
-        flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
-        return os.open(Path(directory, "tailrace.log"), flags, durable.PRIVATE_FILE)
-    except OSError as cause:
-        raise StartupError(f"cannot write a log in {directory}: {cause}") from None

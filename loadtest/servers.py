@@ -27,6 +27,9 @@ _PACKAGES = {
     "redis-server": _Package("conda-forge", "redis-server"),
     "redis-benchmark": _Package("conda-forge", "redis-server"),
     "nats-server": _Package("debian", "nats-server"),
+    "prometheus": _Package("debian", "prometheus"),
+    "promtool": _Package("debian", "prometheus"),
+    "systemd-analyze": _Package("debian", "systemd"),
     "strace": _Package("debian", "strace"),
 }
 

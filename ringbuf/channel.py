@@ -35,6 +35,10 @@ class Channel:
         """Turns readable when the other side ends a sleep."""
         return self._bell
 
+    def queued_bytes(self) -> int:
+        """Of what was sent and the other side has not released, in the ring or waiting for it."""
+        return self._writer.used_bytes() + self.backlog_bytes
+
     def send(self, pieces: Sequence[Piece]) -> None:
         """Send the pieces as one message. If the ring is full they are kept, so leave them be."""
         message = Outgoing(pieces)

@@ -30,9 +30,12 @@ class RingWriter:
         self._capacity = len(self._ring)
         self._cursor = load_seq_cst(half, WRITE_CURSOR_AT)
 
+    def used_bytes(self) -> int:
+        return self._cursor - load_seq_cst(self._half, READ_CURSOR_AT)
+
     def room_for(self, message: Outgoing) -> int:
         """The free bytes, or 0 if they are too few to be worth a fragment of this message."""
-        free = self._capacity - (self._cursor - load_seq_cst(self._half, READ_CURSOR_AT))
+        free = self._capacity - self.used_bytes()
         # A message that arrives whole is read in place, which is worth waiting for.
         return free if free >= min(fragment_bytes(message.left_bytes), self._capacity // 2) else 0
 

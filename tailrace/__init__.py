@@ -7,6 +7,7 @@ the broker's packages, and loads numba only when a producer or a consumer is mad
 from tailrace._client.blocking import Admin, Consumer, Producer, Receipt
 from tailrace._embedded import EmbeddedBroker
 from tailrace._errors import (
+    AuthenticationError,
     BrokerUnavailableError,
     BufferFullError,
     ClosedError,
@@ -22,6 +23,7 @@ from tailrace._errors import (
     InvalidTopicError,
     LimitExceededError,
     LogRewoundError,
+    NotAuthorizedError,
     OffsetOutOfRangeError,
     OutcomeUnknownError,
     ProtocolError,
@@ -57,6 +59,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Ack",
     "Admin",
+    "AuthenticationError",
     "BrokerInfo",
     "BrokerUnavailableError",
     "BufferFullError",
@@ -79,6 +82,7 @@ __all__ = [
     "InvalidTopicError",
     "LimitExceededError",
     "LogRewoundError",
+    "NotAuthorizedError",
     "OffsetOutOfRangeError",
     "OutcomeUnknownError",
     "PartitionDescription",

@@ -75,6 +75,18 @@ class UnsupportedVersionError(ProtocolError):
     code = "unsupported_version"
 
 
+class NotAuthorizedError(TailraceError):
+    """The client's key lacks the right to do that."""
+
+    code = "not_authorized"
+
+
+class AuthenticationError(NotAuthorizedError):
+    """The broker does not admit the client's key, or is not the broker that the client expects."""
+
+    code = "authentication"
+
+
 class InvalidSettingError(TailraceError, ValueError):
     """A broker or topic setting is unknown, or has a value that it cannot take."""
 

@@ -8,6 +8,7 @@ from msgspec import Struct
 GapReason = Literal["trimmed", "evicted", "lost"]
 Isolation = Literal["read_committed", "read_uncommitted"]
 TransactionStatus = Literal["open", "committing", "aborting"]
+ProcessState = Literal["starting", "running", "stalled", "crashing"]
 Start = Literal["earliest", "latest"] | int | datetime
 Header = tuple[str, bytes | None]
 SettingValue = bool | int | float | str | None
@@ -111,6 +112,10 @@ class GroupPartition(Struct, frozen=True):
     member: str | None
 
 
+def lag_of(committed_offset: int | None, start_offset: int, end_offset: int) -> int:
+    return max(0, end_offset - max(committed_offset or 0, start_offset))
+
+
 class GroupDescription(Struct, frozen=True):
     name: str
     state: Literal["empty", "rebalancing", "stable"]
@@ -136,6 +141,7 @@ class WorkerInfo(Struct, frozen=True):
     pid: int | None
     cpu: int | None
     restarts: int
+    state: ProcessState = "starting"
 
 
 class BrokerInfo(Struct, frozen=True):

@@ -227,6 +227,17 @@ class Info(Body, tag="info"):
     broker: BrokerInfo
 
 
+class GetReports(Body, tag="get_reports"):
+    pass
+
+
+class Reports(Body, tag="reports"):
+    """What `tailrace top` shows. Only the broker's own version can read these bytes."""
+
+    front: bytes
+    workers: list[bytes]
+
+
 class Member(Struct):
     """One stay of one consumer in a group."""
 
@@ -357,7 +368,14 @@ CatalogRequest = CreateTopic | AlterTopic | DeleteTopic
 OffsetsRequest = GetOffsets | DeleteRecords | Compact
 PartsRequest = Produce | Fetch | OffsetsRequest
 Request = (
-    PartsRequest | CatalogRequest | Ping | GetMetadata | GetInfo | CoordinatorRequest | ListRequest
+    PartsRequest
+    | CatalogRequest
+    | Ping
+    | GetMetadata
+    | GetInfo
+    | GetReports
+    | CoordinatorRequest
+    | ListRequest
 )
 Reply = (
     Produced
@@ -367,6 +385,7 @@ Reply = (
     | Pong
     | Metadata
     | Info
+    | Reports
     | Error
     | Assignment
     | Commits

@@ -17,6 +17,7 @@ from tailrace._client import admin, consumer, membership, producer
 from tailrace._client.consumer import Ends
 from tailrace._client.group_admin import GroupAdminCore, Places
 from tailrace._client.group_consumer import Enlistment, Offsets, in_group, make_core
+from tailrace._client.keys import KeyFile, load_keys
 from tailrace._client.loop_driver import LoopDriver
 from tailrace._client.session import Session
 from tailrace._errors import ClosedError, InvalidArgumentError, TailraceError
@@ -72,6 +73,8 @@ class Producer:
         idempotent: bool = True,
         transactional_id: str | None = None,
         transaction_timeout: float = producer.DEFAULT_TRANSACTION_TIMEOUT,
+        key_file: KeyFile = None,
+        broker_key_file: KeyFile = None,
     ) -> None:
         self._options = producer.ProducerOptions(
             linger,
@@ -83,7 +86,7 @@ class Producer:
             transactional_id,
             transaction_timeout,
         )
-        self._session = Session(url)
+        self._session = Session(url, keys=load_keys(key_file, broker_key_file))
         self._driver = LoopDriver(self._session, self._advance)
         self._core: producer.ProducerCore[Receipt] | None = None
         self._opening = asyncio.Lock()
@@ -214,6 +217,8 @@ class Consumer(consumer.Positions):
         max_poll_interval: float = membership.DEFAULT_MAX_POLL_INTERVAL,
         on_assign: membership.OnPartitions | None = None,
         on_revoke: membership.OnPartitions | None = None,
+        key_file: KeyFile = None,
+        broker_key_file: KeyFile = None,
     ) -> None:
         joining = membership.options(
             group, member_id, session_timeout, max_poll_interval, on_assign, on_revoke
@@ -221,7 +226,7 @@ class Consumer(consumer.Positions):
         self._options = consumer.ConsumerOptions(
             topics, assign, start, fetch_bytes, on_gap, timeout, isolation, joining
         )
-        self._session = Session(url)
+        self._session = Session(url, keys=load_keys(key_file, broker_key_file))
         self._driver: LoopDriver = LoopDriver(
             self._session, lambda: (self._made or self._session).advance()
         )
@@ -339,8 +344,15 @@ class _Records:
 class Admin:
     """Manages topics and groups. A call fails after `timeout` without an answer."""
 
-    def __init__(self, url: str = DEFAULT_URL, *, timeout: float = admin.DEFAULT_TIMEOUT) -> None:
-        session = Session(url)
+    def __init__(
+        self,
+        url: str = DEFAULT_URL,
+        *,
+        timeout: float = admin.DEFAULT_TIMEOUT,
+        key_file: KeyFile = None,
+        broker_key_file: KeyFile = None,
+    ) -> None:
+        session = Session(url, keys=load_keys(key_file, broker_key_file))
         self._core = admin.AdminCore(session, timeout)
         self._groups = GroupAdminCore(session, self._core)
         self._driver = LoopDriver(session, session.advance)

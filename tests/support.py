@@ -101,15 +101,20 @@ def producer_batch(batch_values, producer_id, epoch, sequence, transactional=Fal
 class Served:
     """A `tailrace serve` process."""
 
-    def __init__(self, folder, *arguments, listen="tcp://127.0.0.1:0", data="data", prefix=()):
+    def __init__(
+        self, folder, *arguments, listen="tcp://127.0.0.1:0", data="data", prefix=(), wait=True
+    ):
         self.data = folder / data
         self._log = folder / f"serve-{next(_numbers)}.log"
         command = [*prefix, TAILRACE, "serve", "--data-dir", self.data, "--listen", listen]
         with self._log.open("wb") as log:
             self.process = subprocess.Popen([*map(str, command), *map(str, arguments)], stderr=log)
+        self.url = self.await_url() if wait else None
+
+    def await_url(self):
         wait_until(lambda: "ready on" in self.log or self.process.poll() is not None, 120)
         ready = re.search(r"ready on (\S+);", self.log)
-        self.url = ready and ready[1]
+        return ready and ready[1]
 
     @property
     def log(self):

@@ -6,8 +6,12 @@ import time
 from collections.abc import Iterator
 
 import tailrace
+from tailrace._client.keys import Target
 from tailrace._limits import MIB
 from tailrace._values import SettingValue
+
+Broker = str | Target
+"""A URL is enough for one without keys."""
 
 _POOL_BYTES = 4 * MIB
 
@@ -21,10 +25,19 @@ def check_count(what: str, found: int, expected: int) -> None:
         raise MiscountError(f"{what}: {found:,} records, where there should be {expected:,}")
 
 
+def _target(to: Broker) -> Target:
+    return Target(to, {}) if isinstance(to, str) else to
+
+
+def _admin(to: Broker) -> tailrace.Admin:
+    url, keys = _target(to)
+    return tailrace.Admin(url, **keys)
+
+
 @contextlib.contextmanager
-def scratch_topic(url: str, partitions: int = 1, **settings: SettingValue) -> Iterator[str]:
+def scratch_topic(to: Broker, partitions: int = 1, **settings: SettingValue) -> Iterator[str]:
     name = f"bench-{os.urandom(6).hex()}"
-    with tailrace.Admin(url) as admin:
+    with _admin(to) as admin:
         admin.create_topic(name, partitions=partitions, exist_ok=False, **settings)
         try:
             yield name
@@ -32,8 +45,8 @@ def scratch_topic(url: str, partitions: int = 1, **settings: SettingValue) -> It
             admin.delete_topic(name)
 
 
-def stored(url: str, topic: str) -> int:
-    with tailrace.Admin(url) as admin:
+def stored(to: Broker, topic: str) -> int:
+    with _admin(to) as admin:
         return sum(partition.end_offset for partition in admin.describe_topic(topic).partitions)
 
 
@@ -45,18 +58,19 @@ def value_lists(count: int, size: int) -> Iterator[list[bytes]]:
 
 @contextlib.contextmanager
 def _counted_producer(
-    url: str, topic: str, count: int, idempotent: bool = True
+    to: Broker, topic: str, count: int, idempotent: bool = True
 ) -> Iterator[tailrace.Producer]:
-    before = stored(url, topic)
-    with tailrace.Producer(url, idempotent=idempotent) as producer:
+    before = stored(to, topic)
+    url, keys = _target(to)
+    with tailrace.Producer(url, idempotent=idempotent, **keys) as producer:
         yield producer
-    check_count("produce", stored(url, topic) - before, count)
+    check_count("produce", stored(to, topic) - before, count)
 
 
-def send_many(url: str, topic: str, count: int, size: int, *, idempotent: bool = True) -> float:
+def send_many(to: Broker, topic: str, count: int, size: int, *, idempotent: bool = True) -> float:
     """Records a second, up to the last ack."""
     lists = value_lists(count, size)
-    with _counted_producer(url, topic, count, idempotent) as producer:
+    with _counted_producer(to, topic, count, idempotent) as producer:
         started = time.perf_counter()
         for values in lists:
             producer.send_many(topic, values)
@@ -64,10 +78,10 @@ def send_many(url: str, topic: str, count: int, size: int, *, idempotent: bool =
         return count / (time.perf_counter() - started)
 
 
-def send(url: str, topic: str, count: int, size: int) -> float:
+def send(to: Broker, topic: str, count: int, size: int) -> float:
     """Records a second, up to the last ack."""
     lists = value_lists(count, size)
-    with _counted_producer(url, topic, count) as producer:
+    with _counted_producer(to, topic, count) as producer:
         started = time.perf_counter()
         for values in lists:
             for value in values:
@@ -76,10 +90,10 @@ def send(url: str, topic: str, count: int, size: int) -> float:
         return count / (time.perf_counter() - started)
 
 
-def ack_seconds(url: str, topic: str, count: int, size: int) -> list[float]:
+def ack_seconds(to: Broker, topic: str, count: int, size: int) -> list[float]:
     """The time from each `send` to its ack, one record at a time."""
     value, waits = os.urandom(size), []
-    with _counted_producer(url, topic, count) as producer:
+    with _counted_producer(to, topic, count) as producer:
         for _ in range(count):
             started = time.perf_counter()
             producer.send(topic, value).result()
@@ -87,9 +101,10 @@ def ack_seconds(url: str, topic: str, count: int, size: int) -> list[float]:
     return waits
 
 
-def consume(url: str, topic: str, count: int) -> float:
+def consume(to: Broker, topic: str, count: int) -> float:
     """`Record` objects a second, in a `for` loop over the whole topic."""
-    with tailrace.Consumer(url, topic) as consumer:
+    url, keys = _target(to)
+    with tailrace.Consumer(url, topic, **keys) as consumer:
         seen = 0
         started = time.perf_counter()
         for _ in consumer.read_to_end():

@@ -7,9 +7,11 @@ from typing import TypeVar
 
 from tailrace import _wire as wire
 from tailrace._errors import NotOwnerError, TailraceError
+from tailrace._values import TransactionDescription
 from workers.api.link import Inquire, Reply
 from workers.api.topics import COORDINATORS, GROUPS, TRANSACTIONS, Topic, coordinator_for
 from workers.coordination.peers import Peers
+from workers.groups.coordinator import GroupCoordinator
 from workers.groups.host import GroupHost
 from workers.partitions.owned import OwnedPartitions
 from workers.transactions.host import TransactionHost
@@ -99,7 +101,11 @@ class Coordinators:
             if name == topic.name:
                 raise error.with_traceback(None)
         if topic is GROUPS:
-            return wire.Groups([n for host in self._groups.values() for n in host.names()])
-        return wire.Transactions(
-            [t for host in self._transactions.values() for t in host.unended()]
-        )
+            return wire.Groups([name for each in self.of_groups() for name in each.names()])
+        return wire.Transactions(self.unended())
+
+    def of_groups(self) -> list[GroupCoordinator]:
+        return [host.coordinator for host in self._groups.values()]
+
+    def unended(self) -> list[TransactionDescription]:
+        return [each for host in self._transactions.values() for each in host.unended()]

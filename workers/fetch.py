@@ -10,7 +10,7 @@ from tailrace._limits import MAX_FETCH_BYTES
 from tailrace._records.compression import Inflater
 from tailrace._records.unpacker import Unpacker
 from workers.api.extents import Extent
-from workers.partitions.base import Partition
+from workers.partitions.base import Partition, Read
 from workers.partitions.owned import OwnedPartitions
 
 Payloads = list[memoryview | Extent]
@@ -77,12 +77,22 @@ class PendingFetch:
         read = await partition.read(asked.offset, asked.epoch, max_bytes, self._request.isolation)
         if read is None:
             return None
-        if self._request.format == "batch" or not read.batches:
-            return read.part, read.shareable
+        if self._request.format == "records" and read.batches:
+            payload = self._unpack(asked, read, max_bytes)
+        else:
+            payload = read.shareable
+        if not partition.deleted:
+            traffic = self._owned.traffic[asked.topic_id]
+            traffic.bytes_out += len(payload)
+            if reason := read.part.gap:
+                traffic.gaps[reason] = traffic.gaps.get(reason, 0) + 1
+        return read.part, payload
+
+    def _unpack(self, asked: wire.FetchPart, read: Read, max_bytes: int) -> memoryview | Extent:
         unpacker = Unpacker(
             read.batches, asked.topic, asked.partition, asked.offset, self._inflater
         )
         records = unpacker.unpack(max_bytes)
         if not unpacker.finished:
             read.part.next_offset = unpacker.offset
-        return read.part, records
+        return records

@@ -131,12 +131,16 @@ class Requests:
                 admitted = self._admission.admit(
                     payload, request.format, part.topic, partition.settings
                 )
+                before = partition.written_offset
                 result.offset = partition.append(*admitted, part.oldest)
             except TailraceError as error:
                 settle(result, error)
             else:
                 partition.when_released(partition.written_offset, functools.partial(settle, result))
                 self._owned.note_written(partition)
+                traffic = self._owned.traffic[part.topic_id]
+                traffic.records_in += partition.written_offset - before
+                traffic.bytes_in += len(payload)
 
     async def _coordinate(self, request: _Coordination) -> tuple[Reply, Payloads]:
         try:

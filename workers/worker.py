@@ -11,11 +11,13 @@ from typing import Any
 from ringbuf.layout import Descriptors
 from ringbuf.spin import Spinner
 from workers import catalog
+from workers.api.board import Board, slot_of
 from workers.api.control import Attach, Config, ControlSocket, Ready
 from workers.api.data_directory import DataDirectory
 from workers.api.link import WORKER_SIDE, Link
 from workers.coordinators import Coordinators
 from workers.partitions.owned import OwnedPartitions
+from workers.reporter import Reporter
 from workers.requests import Requests
 from workers.upkeep import Upkeep
 
@@ -39,6 +41,9 @@ class Worker:
         self._owned = OwnedPartitions(config.settings, config.index, topics)
         self._upkeep = Upkeep(self._owned, config.settings)
         self._coordinators = Coordinators(self._owned)
+        self._reporter = Reporter(
+            Board(config.board), slot_of(config.index), self._owned, self._coordinators
+        )
         self._front: Requests | None = None
         self._spinner = Spinner()
         self._next_turn: asyncio.Handle | None = None
@@ -52,7 +57,8 @@ class Worker:
         self._loop.add_signal_handler(signal.SIGTERM, self._stop.set)
         self._loop.add_reader(self._control.fileno(), self._on_control)
         self._control.send(Ready())
-        chores = [asyncio.create_task(each.run()) for each in (self._upkeep, self._coordinators)]
+        parts = (self._upkeep, self._coordinators, self._reporter)
+        chores = [asyncio.create_task(each.run()) for each in parts]
         for chore in chores:
             chore.add_done_callback(lambda task: task.cancelled() or task.result())
         await self._stop.wait()

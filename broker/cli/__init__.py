@@ -10,7 +10,20 @@ import sys
 import click
 
 import tailrace
-from broker.cli import bench, consume, demo, groups, info, log, produce, serve, topics, transactions
+from broker.cli import (
+    bench,
+    consume,
+    demo,
+    groups,
+    info,
+    keys,
+    log,
+    produce,
+    serve,
+    top,
+    topics,
+    transactions,
+)
 from broker.cli.output import say
 
 _WRONG_CALLS = (
@@ -45,6 +58,8 @@ class _Commands(click.Group):
         groups.groups,
         transactions.transactions,
         info.broker,
+        top.top,
+        keys.keys,
         log.log,
         demo.demo,
         bench.bench,

@@ -2,12 +2,14 @@
 
 import contextlib
 import statistics
+from typing import Unpack
 
 import click
 
 import tailrace
 from broker.cli import options
 from broker.cli.output import print_json, print_table
+from tailrace._client.keys import KeyFiles, Target
 from tailrace._limits import MIB
 from tuning import trials
 
@@ -28,17 +30,24 @@ _ACKS = 1000
     help="Bytes in each record.",
 )
 @options.as_json
-def bench(url: str | None, records: int, size: int, as_json: bool) -> None:
+@options.key_file
+@options.broker_key_file
+def bench(
+    url: str | None, records: int, size: int, as_json: bool, **keys: Unpack[KeyFiles]
+) -> None:
     """Measure produce and consume rates, and the time to an ack, on this machine."""
     with contextlib.ExitStack() as stack:
-        url = url or stack.enter_context(tailrace.EmbeddedBroker(pin_workers=True)).url
-        options.connect(url)
-        with trials.scratch_topic(url) as topic:
-            rates = {"send_many": trials.send_many(url, topic, records, size)}
-            rates["consume"] = trials.consume(url, topic, records)
-        with trials.scratch_topic(url) as topic:
-            rates["send"] = trials.send(url, topic, records, size)
-            waits = trials.ack_seconds(url, topic, min(_ACKS, records + 1), size)
+        if url:
+            target = Target(url, keys)
+        else:
+            target = Target(stack.enter_context(tailrace.EmbeddedBroker(pin_workers=True)).url, {})
+        options.connect(target)
+        with trials.scratch_topic(target) as topic:
+            rates = {"send_many": trials.send_many(target, topic, records, size)}
+            rates["consume"] = trials.consume(target, topic, records)
+        with trials.scratch_topic(target) as topic:
+            rates["send"] = trials.send(target, topic, records, size)
+            waits = trials.ack_seconds(target, topic, min(_ACKS, records + 1), size)
     cuts = statistics.quantiles(waits, n=100, method="inclusive")
     acks = {"p50": round(cuts[49] * 1e6), "p99": round(cuts[98] * 1e6)}
     if as_json:

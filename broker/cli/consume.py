@@ -10,6 +10,7 @@ import tailrace
 from broker.cli import options
 from broker.cli.json_records import encode_lines
 from broker.cli.output import printable, say
+from tailrace._client.keys import Target
 from tailrace._values import Start
 
 
@@ -37,7 +38,7 @@ from tailrace._values import Start
 @click.option("--uncommitted", is_flag=True, help="Print open and aborted transactions too.")
 @click.option("--follow", "-f", is_flag=True, help="Wait for new records, and do not stop.")
 @options.record_format
-@options.url
+@options.target
 def consume(
     topic: str,
     start: Start,
@@ -47,7 +48,7 @@ def consume(
     uncommitted: bool,
     follow: bool,
     form: str,
-    url: str,
+    target: Target,
 ) -> None:
     """Print a topic's records, one a line, up to its end.
 
@@ -56,7 +57,7 @@ def consume(
     """
     if follow and until is not None:
         raise click.UsageError("--follow never stops, so it cannot go with --until")
-    options.connect(url)
+    options.connect(target)
     if group is not None:  # So that it leaves the group, and the others need not wait for it.
         signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     gaps: list[tailrace.Gap] = []
@@ -67,13 +68,14 @@ def consume(
 
     assign = {topic: partitions} if partitions else None
     with tailrace.Consumer(
-        url,
+        target.url,
         topic,
         group=group,
         assign=assign,
         start=start,
         on_gap=on_gap,
         isolation="read_uncommitted" if uncommitted else "read_committed",
+        **target.keys,
     ) as consumer:
         stop = "latest" if until is None else until
         ends = None if follow else consumer._driver.run(consumer._core.ends(stop))

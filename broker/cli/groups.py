@@ -4,6 +4,7 @@ import click
 
 from broker.cli import options
 from broker.cli.output import print_json, print_table, printable, say
+from tailrace._client.keys import Target
 from tailrace._values import Start
 
 
@@ -14,10 +15,10 @@ def groups() -> None:
 
 @groups.command("list")
 @options.as_json
-@options.url
-def list_groups(as_json: bool, url: str) -> None:
+@options.target
+def list_groups(as_json: bool, target: Target) -> None:
     """Print the name of each group that has members or offsets."""
-    names = options.connect(url).list_groups()
+    names = options.connect(target).list_groups()
     if as_json:
         print_json(names)
     elif names:
@@ -27,10 +28,10 @@ def list_groups(as_json: bool, url: str) -> None:
 @groups.command()
 @click.argument("name")
 @options.as_json
-@options.url
-def describe(name: str, as_json: bool, url: str) -> None:
+@options.target
+def describe(name: str, as_json: bool, target: Target) -> None:
     """Print a group's members, and its lag in each partition."""
-    group = options.connect(url).describe_group(name)
+    group = options.connect(target).describe_group(name)
     if as_json:
         print_json(group)
         return
@@ -73,7 +74,7 @@ def describe(name: str, as_json: bool, url: str) -> None:
 )
 @click.option("--dry-run", is_flag=True, help="Print the new offsets, and change nothing.")
 @options.as_json
-@options.url
+@options.target
 def reset(
     name: str,
     to: Start,
@@ -81,13 +82,13 @@ def reset(
     partitions: tuple[int, ...],
     dry_run: bool,
     as_json: bool,
-    url: str,
+    target: Target,
 ) -> None:
     """Set the offsets of a group that has no members."""
     if partitions and not topics:
         raise click.UsageError("--partition needs --topic")
     picked = {(topic, partition): to for topic in topics for partition in partitions}
-    offsets = options.connect(url).reset_group(
+    offsets = options.connect(target).reset_group(
         name, picked or to, topics=None if picked else topics, dry_run=dry_run
     )
     heads = "topic", "partition", "offset"
@@ -101,8 +102,8 @@ def reset(
 
 @groups.command()
 @click.argument("name")
-@options.url
-def delete(name: str, url: str) -> None:
+@options.target
+def delete(name: str, target: Target) -> None:
     """Delete the offsets of a group that has no members."""
-    options.connect(url).delete_group(name)
+    options.connect(target).delete_group(name)
     say(f"Deleted group {name}")

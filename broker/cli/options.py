@@ -1,25 +1,41 @@
 """The options that several commands take."""
 
 import contextlib
-from collections.abc import Iterable
+import functools
+from collections.abc import Callable, Iterable
 from datetime import UTC, datetime, timedelta
 
 import click
 
 import tailrace
+from tailrace._client.keys import KeyFiles, Target
 from tailrace._values import Start
 from tailrace._wire import DEFAULT_URL
 
 PLACES = "earliest|latest|OFFSET|TIME"
 _FIRST_CONTACT_SECONDS = 3.0
 
-url = click.option(
+_url = click.option(
     "--url",
     envvar="TAILRACE_URL",
     default=DEFAULT_URL,
     show_default=True,
     show_envvar=True,
     help="The broker.",
+)
+key_file = click.option(
+    "--key-file",
+    envvar="TAILRACE_KEY_FILE",
+    type=click.Path(),
+    show_envvar=True,
+    help="This client's NAME.key_secret, if the broker needs a key.",
+)
+broker_key_file = click.option(
+    "--broker-key-file",
+    envvar="TAILRACE_BROKER_KEY_FILE",
+    type=click.Path(),
+    show_envvar=True,
+    help="The broker's public NAME.key.",
 )
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 record_format = click.option(
@@ -72,8 +88,22 @@ def place(_: object, __: object, given: str | None) -> Start | None:
     )
 
 
-def connect(address: str) -> tailrace.Admin:
-    """Return a patient client, but fail within seconds if there is no broker at all."""
-    with tailrace.Admin(address, timeout=_FIRST_CONTACT_SECONDS) as probe:
-        probe._driver.run(probe._core.ping())
-    return click.get_current_context().with_resource(tailrace.Admin(address))
+def target(command: Callable[..., None]) -> Callable[..., None]:
+    """Add the options that say how to reach the broker. The command gets them as `target`."""
+
+    @_url
+    @key_file
+    @broker_key_file
+    @functools.wraps(command)
+    def gather(url: str, key_file: str | None, broker_key_file: str | None, **rest: object) -> None:
+        keys = KeyFiles(key_file=key_file, broker_key_file=broker_key_file)
+        command(target=Target(url, keys), **rest)
+
+    return gather
+
+
+def connect(to: Target) -> tailrace.Admin:
+    """Return a patient client, but fail within seconds if there is no broker, or it refuses."""
+    with tailrace.Admin(to.url, timeout=_FIRST_CONTACT_SECONDS, **to.keys) as probe:
+        probe._driver.run(probe._core.metadata([]))
+    return click.get_current_context().with_resource(tailrace.Admin(to.url, **to.keys))

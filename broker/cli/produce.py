@@ -17,6 +17,7 @@ from broker.cli.json_records import decode_line, from_blob
 from broker.cli.lines import Quirks, cleaned, read_lines
 from broker.cli.output import say
 from tailrace._client.arguments import topic_name
+from tailrace._client.keys import Target
 from tailrace._records.layout import CODECS
 
 _DELIVERY_SECONDS = 30.0
@@ -32,7 +33,7 @@ _DELIVERY_SECONDS = 30.0
 @click.option(
     "--clean", is_flag=True, help="Drop carriage returns, a BOM and blank lines from text."
 )
-@options.url
+@options.target
 def produce(
     topic: str,
     file: io.BufferedIOBase,
@@ -41,15 +42,17 @@ def produce(
     partition: int | None,
     compression: str,
     clean: bool,
-    url: str,
+    target: Target,
 ) -> None:
     """Send each line of FILE, or of standard input, as one record.
 
     Exit 0 means that the broker has acknowledged every one.
     """
     topic_name(topic)
-    options.connect(url)
-    producer = tailrace.Producer(url, compression=compression, delivery_timeout=_DELIVERY_SECONDS)
+    options.connect(target)
+    producer = tailrace.Producer(
+        target.url, compression=compression, delivery_timeout=_DELIVERY_SECONDS, **target.keys
+    )
     sender = _Sender(producer, topic, None if key is None else os.fsencode(key), partition)
     quirks, started = Quirks(), time.monotonic()
     with producer, _progress(file) as on_read:

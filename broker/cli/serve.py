@@ -16,19 +16,25 @@ from tailrace._wire import DEFAULT_URL
 @click.option("--data-dir", metavar="DIR", help="Where the logs are kept.  [default: ./data]")
 @click.option("--listen", metavar="URL", help=f"The address to serve on.  [default: {DEFAULT_URL}]")
 @click.option("--workers", metavar="N", help="Worker processes.  [default: the CPUs, less one]")
+@click.option(
+    "--insecure", is_flag=True, help="Serve beyond loopback without keys, to whoever connects."
+)
 @options.settings
 def serve(
     config: Path | None,
     data_dir: str | None,
     listen: str | None,
     workers: str | None,
+    insecure: bool,
     settings: list[tuple[str, str]],
 ) -> None:
-    """Run a broker until SIGTERM or Ctrl-C."""
+    """Run a broker until SIGTERM or Ctrl-C. SIGHUP reloads its allow-list."""
     from broker.settings import load
     from broker.supervisor import Supervisor
+    from broker.systemd import Notifier
 
     flags = {"data_directory": data_dir, "listen": listen, "workers": workers}
+    flags["insecure"] = "true" if insecure else None
     given = [(key, value) for key, value in flags.items() if value is not None]
     loaded = load(given + settings, os.environ, config)
 
@@ -38,5 +44,5 @@ def serve(
         if loaded.log_directory:
             say(message)
 
-    if not Supervisor(loaded, announce).run():
+    if not Supervisor(loaded, announce, Notifier.from_environment()).run():
         raise SystemExit(1)

@@ -5,6 +5,7 @@ import msgspec
 
 from broker.cli import options
 from broker.cli.output import print_json, print_table, printable, say
+from tailrace._client.keys import Target
 from tailrace._limits import format_bytes
 
 
@@ -18,12 +19,12 @@ def topics() -> None:
 @click.option("--partitions", type=click.IntRange(1), default=1, show_default=True)
 @click.option("--exist-ok", is_flag=True, help="Succeed if it is there with the same settings.")
 @options.settings
-@options.url
+@options.target
 def create(
-    name: str, partitions: int, exist_ok: bool, settings: list[tuple[str, str]], url: str
+    name: str, partitions: int, exist_ok: bool, settings: list[tuple[str, str]], target: Target
 ) -> None:
     """Create a topic."""
-    admin = options.connect(url)
+    admin = options.connect(target)
     # Not by keyword, where a setting named `partitions` would be taken for the argument.
     admin._driver.run(admin._core.create_topic(name, partitions, exist_ok, dict(settings)))
     say(f"Created topic {name}; partitions: {partitions}")
@@ -31,10 +32,10 @@ def create(
 
 @topics.command("list")
 @options.as_json
-@options.url
-def list_topics(as_json: bool, url: str) -> None:
+@options.target
+def list_topics(as_json: bool, target: Target) -> None:
     """Print the name of each topic."""
-    names = options.connect(url).list_topics()
+    names = options.connect(target).list_topics()
     if as_json:
         print_json(names)
     elif names:
@@ -44,12 +45,12 @@ def list_topics(as_json: bool, url: str) -> None:
 @topics.command()
 @click.argument("name")
 @options.as_json
-@options.url
-def describe(name: str, as_json: bool, url: str) -> None:
+@options.target
+def describe(name: str, as_json: bool, target: Target) -> None:
     """Print a topic's partitions and settings."""
     from workers.api.topics import TopicSettings
 
-    topic = options.connect(url).describe_topic(name)
+    topic = options.connect(target).describe_topic(name)
     acks = msgspec.convert(topic.settings, TopicSettings).describe_acks()
     if as_json:
         print_json(msgspec.structs.asdict(topic) | {"acks": acks})
@@ -74,18 +75,18 @@ def describe(name: str, as_json: bool, url: str) -> None:
 @click.option("--partitions", type=click.IntRange(1), help="Grow to this many partitions.")
 @options.settings
 @click.option("--unset", metavar="KEY", multiple=True, help="Go back to the broker's default.")
-@options.url
+@options.target
 def alter(
     name: str,
     partitions: int | None,
     settings: list[tuple[str, str]],
     unset: tuple[str, ...],
-    url: str,
+    target: Target,
 ) -> None:
     """Change a topic's settings, or add partitions."""
     if not (partitions or settings or unset):
         raise click.UsageError("give --partitions, --set or --unset")
-    admin = options.connect(url)
+    admin = options.connect(target)
     changes = {**dict.fromkeys(unset), **dict(settings)}
     admin._driver.run(admin._core.alter_topic(name, partitions, changes))
     say(f"Altered topic {name}")
@@ -93,8 +94,8 @@ def alter(
 
 @topics.command()
 @click.argument("name")
-@options.url
-def delete(name: str, url: str) -> None:
+@options.target
+def delete(name: str, target: Target) -> None:
     """Delete a topic and all of its records."""
-    options.connect(url).delete_topic(name)
+    options.connect(target).delete_topic(name)
     say(f"Deleted topic {name}")

@@ -6,6 +6,7 @@ import click
 
 from broker.cli import options
 from broker.cli.output import print_json, print_table, say
+from tailrace._client.keys import Target
 
 
 @click.group()
@@ -15,10 +16,10 @@ def transactions() -> None:
 
 @transactions.command("list")
 @options.as_json
-@options.url
-def list_transactions(as_json: bool, url: str) -> None:
+@options.target
+def list_transactions(as_json: bool, target: Target) -> None:
     """Print the transactions that have not ended. Committed reads wait behind them."""
-    found = options.connect(url).list_transactions()
+    found = options.connect(target).list_transactions()
     if as_json:
         print_json(found)
     elif found:
@@ -40,8 +41,8 @@ def list_transactions(as_json: bool, url: str) -> None:
 
 @transactions.command()
 @click.argument("transactional_id")
-@options.url
-def abort(transactional_id: str, url: str) -> None:
+@options.target
+def abort(transactional_id: str, target: Target) -> None:
     """Abort a producer's open transaction."""
-    options.connect(url).abort_transaction(transactional_id)
+    options.connect(target).abort_transaction(transactional_id)
     say(f"Aborted the transaction of {transactional_id}")

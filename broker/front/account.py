@@ -14,23 +14,30 @@ Deliver = Callable[["Account", int, wire.Reply, Sequence[memoryview]], None]
 
 
 class Account:
-    def __init__(self, address: bytes) -> None:
+    def __init__(self, address: bytes, key: str | None = None) -> None:
         self.address = address
         """What the front's transport knows the client by."""
+        self.key = key
+        """The public key that it has proved to be its own."""
         self.pending: dict[object, int] = {}
         """The request id of each call that is not answered yet."""
         self.unsent_bytes = 0
         """Kept by the transport."""
         self._charged: defaultdict[int, int] = defaultdict(int)
+        self._counts: defaultdict[tuple[int, type], int] = defaultdict(int)
+        """Of the requests in flight, by worker and kind."""
 
     @property
     def idle(self) -> bool:
         return not self.pending and not any(self._charged.values())
 
-    def charge(self, worker: int, cost_bytes: int, congested: bool) -> None:
-        """Take credit, or raise. A client with nothing in flight at a worker is always served."""
+    def charge(self, worker: int, kind: type, cost_bytes: int, congested: bool) -> None:
+        """Take credit, or raise. A worker that is behind takes one request of each kind.
+
+        So a parked heartbeat does not keep a light consumer from fetching and committing.
+        """
         charged = self._charged[worker]
-        if charged and congested:
+        if congested and self._counts[worker, kind]:
             raise OverloadedError(f"worker {worker} is behind; wait for its answers")
         if charged and charged + cost_bytes > CREDIT_BYTES:
             limit = format_bytes(CREDIT_BYTES)
@@ -38,8 +45,10 @@ class Account:
                 f"over the credit of {limit} at worker {worker}; wait for answers"
             )
         self._charged[worker] = charged + cost_bytes
+        self._counts[worker, kind] += 1
 
-    def refund(self, worker: int, cost_bytes: int) -> None:
+    def refund(self, worker: int, kind: type, cost_bytes: int) -> None:
+        self._counts[worker, kind] -= 1
         self._charged[worker] -= cost_bytes
 
     def check_reading(self) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from broker.front.account import Account
+from broker.front.rights import Rights
 from tailrace import _wire as wire
 from workers.api.link import Admit, Body, Reply, Usage, WriteMarkers
 
@@ -69,8 +70,14 @@ class InfoCall(Call):
 class ListCall(Call):
     """Joins what every worker has found. It fails if any does, since a part would look whole."""
 
+    def __init__(self, account: Account, request_id: int, rights: Rights | None) -> None:
+        super().__init__(account, request_id)
+        self._rights = rights
+
     def absorb(self, indexes: Sequence[int], body: Body, payloads: Sequence[memoryview]) -> None:
         assert isinstance(body, wire.Groups | wire.Transactions | wire.Error)
+        if self._rights and not isinstance(body, wire.Error):
+            self._rights.hide_others(body)
         known: Any = self._reply
         if isinstance(known, wire.Done) or isinstance(body, wire.Error):
             self._reply = body

@@ -5,6 +5,7 @@ import shutil
 
 import msgspec
 
+from broker.front.rights import Rights
 from tailrace import __version__
 from tailrace import _wire as wire
 from tailrace._errors import UnknownTopicError
@@ -30,9 +31,13 @@ class Directory:
     def owner(self, topic: str, partition: int) -> int:
         return owner_of(topic, partition, len(self.workers))
 
-    def metadata(self, names: list[str] | None) -> wire.Metadata | wire.Error:
+    def metadata(
+        self, names: list[str] | None, rights: Rights | None
+    ) -> wire.Metadata | wire.Error:
+        if names is None:
+            names = [name for name in self.catalog.topics if not rights or rights.sees(name)]
         try:
-            wanted = self.catalog.topics if names is None else dict.fromkeys(names)
+            wanted = dict.fromkeys(names)
             topics = [self._describe(self.catalog.topic(name)) for name in wanted]
         except UnknownTopicError as error:
             return wire.Error.of(error)

@@ -12,9 +12,12 @@ import msgspec
 from broker.front.account import Account, Deliver
 from broker.front.calls import AlignedCall, Call, FetchCall, InfoCall, ListCall, LookupCall
 from broker.front.directory import Directory
+from broker.front.rights import Rights
+from broker.front.tally import Tally
 from tailrace import _wire as wire
 from tailrace._client.arguments import topic_name
 from tailrace._errors import (
+    AuthenticationError,
     BrokerUnavailableError,
     OutcomeUnknownError,
     ProtocolError,
@@ -23,6 +26,7 @@ from tailrace._errors import (
 )
 from tailrace._limits import MAX_FETCH_BYTES, MAX_REQUEST_BYTES, MIB, format_bytes
 from tailrace._values import WorkerInfo
+from workers.api.board import ROUTER_SLOT, Board, slot_of
 from workers.api.extents import Extent, Mappings
 from workers.api.link import (
     NO_TICKET,
@@ -37,11 +41,15 @@ from workers.api.link import (
     Verdict,
     WriteMarkers,
 )
+from workers.api.reports import FrontReport
 from workers.api.settings import BrokerSettings
 from workers.api.topics import Catalog, coordinator_for
 
 _MAX_BACKLOG_BYTES = 64 * MIB
 """Of requests that wait for room in the rings, shared out among the workers."""
+_MAX_QUEUED_REQUESTS = 1024
+"""At one worker, beside those that it parks. They bound the wait of a light client."""
+_PARKING = (wire.Fetch, wire.Heartbeat)
 _STRAGGLER_SECONDS = 0.05
 """How long a fetch that has news waits for its other workers."""
 _INFO_SECONDS = 1.0
@@ -55,7 +63,9 @@ class _Share(NamedTuple):
 
     call: Call
     indexes: Sequence[int]
+    kind: type
     cost_bytes: int
+    sent_at: float
 
 
 class _PeerAccount(Account):
@@ -67,7 +77,18 @@ class _PeerAccount(Account):
 
 
 class Front:
-    def __init__(self, settings: BrokerSettings, deliver: Deliver) -> None:
+    """`rights` is by public key. Without it, every client may do everything."""
+
+    def __init__(
+        self,
+        settings: BrokerSettings,
+        board: Board,
+        rights: dict[str, Rights] | None,
+        deliver: Deliver,
+    ) -> None:
+        self._board = board
+        self._rights = rights
+        self._tally = Tally(settings.workers)
         self.links: dict[int, Link] = {}
         self.mappings = Mappings(_MAPPINGS)
         self._settings = settings
@@ -75,6 +96,7 @@ class Front:
         self._directory = Directory(settings)
         self._shares: list[dict[int, _Share]] = [{} for _ in range(settings.workers)]
         """For each worker, by ticket."""
+        self._queued = [0] * settings.workers
         self._peers: dict[int, _PeerAccount] = {}
         self._tickets = itertools.count(NO_TICKET + 1)
         self._deadlines: list[tuple[float, int, Call]] = []
@@ -88,6 +110,37 @@ class Front:
     def idle(self) -> bool:
         return not any(self._shares)
 
+    def report(self) -> FrontReport:
+        for worker, each in enumerate(self._tally.links):
+            each.ring_bytes = link.channel.queued_bytes() if (link := self.links.get(worker)) else 0
+            each.unanswered = self._queued[worker]
+        return self._tally.report(self._directory.workers)
+
+    # Rights
+
+    def admits(self, key: str) -> bool:
+        return self._rights is None or key in self._rights
+
+    def _rights_of(self, account: Account) -> Rights | None:
+        if self._rights is None or isinstance(account, _PeerAccount):
+            return None
+        if rights := self._rights.get(account.key or ""):
+            return rights
+        raise AuthenticationError(f"the key {account.key} is no longer in the broker's allow-list")
+
+    def set_rights(self, rights: dict[str, Rights]) -> None:
+        """They hold from now on, also for the fetches that are parked."""
+        before, self._rights = self._rights or {}, rights
+        changed = {
+            k for k, old in before.items() if k not in rights or rights[k].grant != old.grant
+        }
+        error = wire.Error.of(BrokerUnavailableError("the key's rights have changed; ask again"))
+        for call in [share.call for shares in self._shares for share in shares.values()]:
+            account = call.account
+            if isinstance(call, FetchCall) and account.key in changed and call in account.pending:
+                self._hurry(call)
+                self._reply(account, account.pending.pop(call), error, ())
+
     # From clients
 
     def submit(
@@ -98,12 +151,15 @@ class Front:
             oldest = min((request_id, *account.pending.values()))
             self._deliver(account, request_id, wire.Pong(oldest), ())
             return
+        self._tally.requests[type(request)] += 1
         try:
+            if (rights := self._rights_of(account)) and not isinstance(request, PeerRequest):
+                rights.check(request)
             account.check_reading()
             refused = self._draining and not isinstance(request, PeerRequest)
             if refused or self._directory.catalog.version < 0:
                 raise BrokerUnavailableError("the broker is starting or stopping")
-            call = self._start(account, request_id, request, payloads)
+            call = self._start(account, rights, request_id, request, payloads)
         except TailraceError as error:
             self._reply(account, request_id, wire.Error.of(error), ())
             return
@@ -111,29 +167,39 @@ class Front:
         self._progress(call)
 
     def _start(
-        self, account: Account, request_id: int, request: Request, payloads: list[memoryview]
+        self,
+        account: Account,
+        rights: Rights | None,
+        request_id: int,
+        request: Request,
+        payloads: list[memoryview],
     ) -> Call:
         _check_payloads(request, payloads)
         call: Call
         if isinstance(request, wire.Produce | wire.OffsetsRequest | Admit | WriteMarkers):
             call = AlignedCall(account, request_id, request)
-            self._scatter(call, request, payloads)
+            self._scatter(call, rights, request, payloads)
         elif isinstance(request, wire.Fetch):
             call = FetchCall(account, request_id, request)
-            self._scatter(call, request, payloads)
+            self._scatter(call, rights, request, payloads)
         elif isinstance(request, wire.GetMetadata):
             names = request.topics
-            call = LookupCall(account, request_id, lambda: self._directory.metadata(names))
+            call = LookupCall(account, request_id, lambda: self._directory.metadata(names, rights))
             missing = set(map(topic_name, names or ())) - self._directory.catalog.topics.keys()
             for name in missing if request.create and self._settings.auto_create_topics else ():
-                self._send(call, 0, wire.CreateTopic(name))
+                if not rights or rights.may_create_by_use(name):
+                    self._send(call, 0, wire.CreateTopic(name))
+        elif isinstance(request, wire.GetReports):
+            call = Call(account, request_id)
+            posted = [self._board.read(slot_of(n)) for n in range(self._settings.workers)]
+            call.absorb((), wire.Reports(self._board.read(ROUTER_SLOT), posted), ())
         elif isinstance(request, wire.GetInfo):
             call = InfoCall(account, request_id, self._directory.info)
             for worker in self.links:
                 self._send(call, worker, request)
             self._set_deadline(call, _INFO_SECONDS)
         elif isinstance(request, wire.ListRequest):
-            call = ListCall(account, request_id)
+            call = ListCall(account, request_id, rights)
             for worker in range(self._settings.workers):
                 self._send(call, worker, request)
         elif isinstance(request, wire.CoordinatorRequest | Inquire):
@@ -148,6 +214,7 @@ class Front:
     def _scatter(
         self,
         call: Call,
+        rights: Rights | None,
         request: wire.PartsRequest | Admit | WriteMarkers,
         payloads: list[memoryview],
     ) -> None:
@@ -155,9 +222,10 @@ class Front:
         internal = isinstance(request, PeerRequest)
         for index, part in enumerate(request.parts):
             try:
-                by_worker.setdefault(self._directory.locate(part, internal=internal), []).append(
-                    index
-                )
+                if rights and not isinstance(request, PeerRequest):
+                    rights.check_part(request, part.topic)
+                worker = self._directory.locate(part, internal=internal)
+                by_worker.setdefault(worker, []).append(index)
             except TailraceError as error:
                 call.absorb([index], wire.Error.of(error), ())
         for worker, indexes in by_worker.items():
@@ -177,18 +245,23 @@ class Front:
         payloads: Sequence[memoryview] = (),
         indexes: Sequence[int] = (),
     ) -> None:
-        link, cost_bytes = self.links.get(worker), wire.cost_bytes(request, payloads)
+        link, kind = self.links.get(worker), type(request)
+        cost_bytes = wire.cost_bytes(request, payloads)
         try:
             if link is None:
                 raise BrokerUnavailableError(f"worker {worker} is restarting")
-            congested = link.channel.backlog_bytes * len(self._shares) > _MAX_BACKLOG_BYTES
-            call.account.charge(worker, cost_bytes, congested)
+            congested = (
+                self._queued[worker] >= _MAX_QUEUED_REQUESTS
+                or link.channel.backlog_bytes * len(self._shares) > _MAX_BACKLOG_BYTES
+            )
+            call.account.charge(worker, kind, cost_bytes, congested)
         except TailraceError as error:
             call.absorb(indexes, wire.Error.of(error), ())
             return
-        ticket = next(self._tickets)
+        ticket, sent_at = next(self._tickets), time.perf_counter()
         link.send(ticket, request, payloads)
-        self._shares[worker][ticket] = _Share(call, indexes, cost_bytes)
+        self._shares[worker][ticket] = _Share(call, indexes, kind, cost_bytes, sent_at)
+        self._queued[worker] += kind not in _PARKING
         call.tickets[ticket] = worker
 
     def _progress(self, call: Call) -> None:
@@ -217,6 +290,7 @@ class Front:
         if not isinstance(account, _PeerAccount):
             assert not isinstance(reply, Verdict)
             self._deliver(account, request_id, reply, payloads)
+            self._tally.count_errors(reply)
         elif account.link in self.links.values():
             account.link.send(request_id, reply)
 
@@ -240,15 +314,18 @@ class Front:
 
     # From workers
 
+    def update(self, worker: WorkerInfo) -> None:
+        self._directory.workers[worker.id] = worker
+
     def attach(self, worker: WorkerInfo, link: Link) -> None:
         self.links[worker.id] = link
         self._peers[worker.id] = _PeerAccount(link)
-        self._directory.workers[worker.id] = worker
+        self.update(worker)
         link.send(NO_TICKET, self._directory.catalog)
 
     def detach(self, worker: WorkerInfo) -> None:
         """Take the dead worker's last answers, and fail the rest."""
-        self._directory.workers[worker.id] = worker
+        self.update(worker)
         if worker.id in self.links:
             self.receive(worker.id)
             self.links.pop(worker.id).channel.close()
@@ -278,9 +355,12 @@ class Front:
     def _settle(
         self, worker: int, ticket: int, body: Body, payloads: list[memoryview | Extent]
     ) -> None:
-        call, indexes, cost_bytes = self._shares[worker].pop(ticket)
+        call, indexes, kind, cost_bytes, sent_at = self._shares[worker].pop(ticket)
         del call.tickets[ticket]
-        call.account.refund(worker, cost_bytes)
+        call.account.refund(worker, kind, cost_bytes)
+        self._queued[worker] -= kind not in _PARKING
+        if kind is wire.Produce:
+            self._tally.links[worker].acks.observe(time.perf_counter() - sent_at)
         kept: list[memoryview] = []
         try:
             if payloads:

@@ -2,12 +2,15 @@
 
 from collections import deque
 from collections.abc import Callable, Sequence
+from typing import cast
 
 import zmq
 
 from broker.front.account import Account
+from broker.router.gate import Gate
 from tailrace import _wire as wire
 from tailrace._client.sockets import MORE, NOBLOCK, receive_message
+from tailrace._errors import ProtocolError
 from tailrace._limits import KIB, MAX_RECORD_BYTES
 
 Submit = Callable[[Account, int, wire.Request, list[memoryview]], None]
@@ -25,7 +28,13 @@ _LINGER_MS = 1000
 class Listener:
     """`on_message` is told the size of each request and each reply."""
 
-    def __init__(self, url: str, on_message: Callable[[int], None]) -> None:
+    def __init__(
+        self,
+        url: str,
+        on_message: Callable[[int], None],
+        secret_key: bytes | None,
+        admits: Callable[[str], bool],
+    ) -> None:
         self._on_message = on_message
         self._context = zmq.Context()
         self._socket = socket = self._context.socket(zmq.ROUTER)
@@ -36,6 +45,7 @@ class Listener:
         socket.backlog = 1024
         socket.tcp_keepalive = 1
         socket.ipv6 = url.startswith("tcp://[")
+        self.gate = Gate(socket, secret_key, admits) if secret_key else None
         socket.bind(url.replace("//localhost:", "//127.0.0.1:"))
         self.url = socket.getsockopt_string(zmq.LAST_ENDPOINT)
         self._accounts: dict[bytes, Account] = {}
@@ -53,11 +63,16 @@ class Listener:
             self._on_message(sum(map(len, frames)))
             address = bytes(frames[0])
             account = self._accounts.get(address)
-            if account is None:
-                account = self._accounts[address] = Account(address)
+            key = str(cast(zmq.Frame, frames[1].obj).get("User-Id")) if self.gate else None
+            if account is None or account.key != key:
+                account = self._accounts[address] = Account(address, key)
             elif account.unsent_bytes:
                 self._count_sent(account)
             request_id, request = wire.decode_request(frames[1])
+            # ZeroMQ's own ids start with a zero. Under a chosen one, a later connection with any
+            # key would get the replies that this one had left behind.
+            if self.gate and address[0]:
+                request = wire.Error.of(ProtocolError("with keys, do not set a routing id"))
             if isinstance(request, wire.Error):
                 self.deliver(account, request_id, request, ())
             else:
@@ -112,4 +127,6 @@ class Listener:
 
     def close(self) -> None:
         self._socket.close(_LINGER_MS)
+        if self.gate:
+            self.gate.close()
         self._context.term()

@@ -1,31 +1,41 @@
 """The router's loop: requests from the socket into the rings, and answers back."""
 
 import gc
+import logging
 import select
 import signal
 import socket
 import time
 
 from broker.front.front import Front
+from broker.front.keyring import Keyring
 from broker.router.listener import Listener
 from ringbuf.layout import Descriptors
 from ringbuf.spin import Spinner
-from workers.api.control import Attach, ControlSocket, Detach, Ready, Serving
+from workers.api.board import PULSE_SECONDS, ROUTER_SLOT, Board
+from workers.api.control import Attach, Config, ControlSocket, Detach, Keys, Ready, Serving, Update
 from workers.api.link import FRONT_SIDE, Link
-from workers.api.settings import BrokerSettings
 
-_SWEEP_SECONDS = 1.0
 _CONTROL_SECONDS = 0.01
 """How long a busy loop may go without looking at its other descriptors."""
 _DRAIN_SECONDS = 5.0
+_log = logging.getLogger(__name__)
 
 
 class Router:
-    def __init__(self, control: ControlSocket, settings: BrokerSettings) -> None:
+    def __init__(self, control: ControlSocket, config: Config, keyring: Keyring | None) -> None:
         self._control = control
+        self._board = Board(config.board)
         self._spinner = Spinner()
-        self._listener = Listener(settings.listen, self._spinner.note_message)
-        self._front = Front(settings, self._listener.deliver)
+        self._listener = Listener(
+            config.settings.listen,
+            self._spinner.note_message,
+            keyring.secret_key if keyring else None,
+            lambda key: self._front.admits(key),
+        )
+        rights = keyring.rights() if keyring else None
+        self._front: Front = Front(config.settings, self._board, rights, self._listener.deliver)
+        self._gate_busy = self._listener.gate is not None
         self._poller = select.epoll()
         self._signals, self._clapper = socket.socketpair()
         self._announced = False
@@ -36,8 +46,9 @@ class Router:
         self._clapper.setblocking(False)
         signal.set_wakeup_fd(self._clapper.fileno())
         signal.signal(signal.SIGTERM, lambda *_: None)
-        for source in (self._control, self._listener, self._signals):
-            self._poller.register(source.fileno(), select.EPOLLIN)
+        for source in (self._control, self._listener, self._listener.gate, self._signals):
+            if source:
+                self._poller.register(source.fileno(), select.EPOLLIN)
         gc.freeze()  # numba's objects would else be walked by every full collection.
         self._control.send(Ready(self._listener.url))
         while self._stop_at is None or not (self._front.idle or time.monotonic() > self._stop_at):
@@ -63,7 +74,8 @@ class Router:
             if time.monotonic() - self._polled_at > _CONTROL_SECONDS:
                 self._poll(0)
         else:
-            self._poll(min(wait, _SWEEP_SECONDS))
+            chores_in = self._swept_at + PULSE_SECONDS - time.monotonic()
+            self._poll(0 if self._gate_busy else max(0, min(wait, chores_in)))
 
     def _poll(self, seconds: float) -> None:
         ready = dict(self._poller.poll(seconds))
@@ -76,11 +88,17 @@ class Router:
         if self._signals.fileno() in ready:
             self._signals.recv(4096)
             self._drain()
+        if (gate := self._listener.gate) and (self._gate_busy or gate.fileno() in ready):
+            self._gate_busy = gate.answer()
         self._polled_at = time.monotonic()
-        if self._polled_at - self._swept_at >= _SWEEP_SECONDS:
+        if self._polled_at - self._swept_at >= PULSE_SECONDS:
             self._swept_at = self._polled_at
             self._listener.sweep()
             self._front.mappings.drop_idle()
+            report = self._front.report()
+            report.refused_connections = gate.refused if gate else 0
+            self._board.beat(ROUTER_SLOT)
+            self._board.post(ROUTER_SLOT, report)
 
     def _on_control(self) -> None:
         message, descriptors = self._control.receive()
@@ -92,6 +110,12 @@ class Router:
             if old := self._front.links.get(message.worker.id):
                 self._poller.unregister(old.channel.fileno())
             self._front.detach(message.worker)
+        elif isinstance(message, Update):
+            self._front.update(message.worker)
+        elif isinstance(message, Keys):
+            rights = Keyring.take(*descriptors).rights()
+            self._front.set_rights(rights)
+            _log.info("the allow-list is reloaded; keys: %d", len(rights))
         elif message is None:
             self._poller.unregister(self._control.fileno())
             self._drain()

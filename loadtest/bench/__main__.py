@@ -2,10 +2,23 @@
 
 import click
 
-from loadtest.bench import coordination, footprint, harness, speed, storage, upkeep
+from loadtest.bench import (
+    coordination,
+    footprint,
+    harness,
+    operations,
+    overload,
+    soak,
+    speed,
+    storage,
+    upkeep,
+)
 from loadtest.servers import MissingServerError
 
-SUITES = speed.SUITES | footprint.SUITES | storage.SUITES | upkeep.SUITES | coordination.SUITES
+_MODULES = speed, footprint, storage, upkeep, coordination, operations, overload, soak
+SUITES: dict[str, harness.Suite] = {
+    name: suite for each in _MODULES for name, suite in each.SUITES.items()
+}
 
 
 @click.command()
@@ -13,10 +26,13 @@ SUITES = speed.SUITES | footprint.SUITES | storage.SUITES | upkeep.SUITES | coor
 @click.option("--rounds", type=click.IntRange(1), default=5, show_default=True)
 @click.option("--scale", type=click.FloatRange(0.001), default=1.0, help="Below 1, a shorter run.")
 def main(suites: tuple[str, ...], rounds: int, scale: float) -> None:
-    """Measure Tailrace beside its peers. Figures are medians, with the lowest and the highest."""
+    """Measure Tailrace beside its peers. Figures are medians, with the lowest and the highest.
+
+    The soak runs only when it is named.
+    """
     print("| Measure | Tailrace | Peer | Ratio | Aim |\n|---|---|---|---|---|")
     try:
-        for name in suites or SUITES:
+        for name in suites or [each for each in SUITES if each not in soak.SUITES]:
             for cells in harness.run(SUITES[name], rounds, scale):
                 print(f"| {' | '.join(cells)} |", flush=True)
     except MissingServerError as error:

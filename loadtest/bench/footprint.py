@@ -3,7 +3,7 @@
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import psutil
@@ -15,7 +15,6 @@ from tailrace._limits import KIB
 from tuning import trials
 
 _STEPS = 20
-_SETTLED_STEPS = 4
 _TRAFFIC_BYTES = 10e9
 _IDLE_SECONDS = 10.0
 
@@ -27,6 +26,13 @@ def own_megabytes(process: psutil.Process) -> float:
     return kib * KIB / 1e6
 
 
+def growth(history: Sequence[Sequence[float]], parts: int) -> float:
+    """The most by which any column's peak in the last of that many parts tops that in the first."""
+    count = max(1, len(history) // parts)
+    columns: Iterator[Sequence[float]] = zip(*history, strict=True)
+    return max(max(each[-count:]) - max(each[:count]) for each in columns)
+
+
 def _memory(scale: float) -> Iterator[Sample]:
     count = max(1, int(_TRAFFIC_BYTES * scale / _STEPS / KIB))
     with broker() as running, trials.scratch_topic(running.url, 4) as topic:
@@ -36,9 +42,8 @@ def _memory(scale: float) -> Iterator[Sample]:
                 trials.send_many(running.url, topic, count, KIB)
                 trials.check_count("consume", sum(1 for _ in consumer.read_to_end()), count)
                 history.append([own_megabytes(process) for process in processes])
-    each = list(zip(*history, strict=True))
-    yield "peak", max(map(max, each))
-    yield "growth", max(max(m[-_SETTLED_STEPS:]) - max(m[:_SETTLED_STEPS]) for m in each)
+    yield "peak", max(map(max, history))
+    yield "growth", growth(history, parts=5)
 
 
 def _start_and_rest(scale: float) -> Iterator[Sample]:

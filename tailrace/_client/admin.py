@@ -40,9 +40,6 @@ class AdminCore:
         self._session = session
         self.timeout = arguments.seconds("timeout", timeout)
 
-    def ping(self) -> Script[None]:
-        return self._session.await_contact(self._session.url, self.timeout)
-
     def metadata(self, topics: Iterable[str] | None) -> Script[wire.Metadata]:
         names = None if topics is None else [arguments.topic_name(topic) for topic in topics]
         return self._session.ask(wire.GetMetadata(names), wire.Metadata, self.timeout)
@@ -186,3 +183,6 @@ class AdminCore:
 
     def info(self) -> Script[BrokerInfo]:
         return (yield from self._session.ask(wire.GetInfo(), wire.Info, self.timeout)).broker
+
+    def reports(self) -> Script[wire.Reports]:
+        return self._session.ask(wire.GetReports(), wire.Reports, self.timeout)

@@ -12,6 +12,7 @@ from tailrace._client import admin, consumer, membership, producer
 from tailrace._client.consumer import Ends
 from tailrace._client.group_admin import GroupAdminCore, Places
 from tailrace._client.group_consumer import Enlistment, Offsets, in_group, make_core
+from tailrace._client.keys import KeyFile, load_keys
 from tailrace._client.session import Session
 from tailrace._client.thread_driver import ThreadDriver
 from tailrace._errors import ClosedError, TailraceError
@@ -62,6 +63,8 @@ class Producer:
         idempotent: bool = True,
         transactional_id: str | None = None,
         transaction_timeout: float = producer.DEFAULT_TRANSACTION_TIMEOUT,
+        key_file: KeyFile = None,
+        broker_key_file: KeyFile = None,
     ) -> None:
         options = producer.ProducerOptions(
             linger,
@@ -73,7 +76,7 @@ class Producer:
             transactional_id,
             transaction_timeout,
         )
-        self._session = Session(url)
+        self._session = Session(url, keys=load_keys(key_file, broker_key_file))
         self._driver = ThreadDriver(self._session, lambda: self._core.advance())
         self._core: producer.ProducerCore[Receipt] = producer.ProducerCore(
             self._session, options, self, Receipt, self._driver.nudge
@@ -189,6 +192,8 @@ class Consumer(consumer.Positions):
         max_poll_interval: float = membership.DEFAULT_MAX_POLL_INTERVAL,
         on_assign: membership.OnPartitions | None = None,
         on_revoke: membership.OnPartitions | None = None,
+        key_file: KeyFile = None,
+        broker_key_file: KeyFile = None,
     ) -> None:
         joining = membership.options(
             group, member_id, session_timeout, max_poll_interval, on_assign, on_revoke
@@ -196,7 +201,7 @@ class Consumer(consumer.Positions):
         options = consumer.ConsumerOptions(
             topics, assign, start, fetch_bytes, on_gap, timeout, isolation, joining
         )
-        self._session = Session(url)
+        self._session = Session(url, keys=load_keys(key_file, broker_key_file))
         self._driver: ThreadDriver = ThreadDriver(self._session, lambda: self._core.advance())
         self._core = make_core(self._session, options)
         try:
@@ -287,8 +292,15 @@ class Consumer(consumer.Positions):
 class Admin:
     """Manages topics and groups. Threads may share one. A call waits `timeout` for an answer."""
 
-    def __init__(self, url: str = DEFAULT_URL, *, timeout: float = admin.DEFAULT_TIMEOUT) -> None:
-        session = Session(url)
+    def __init__(
+        self,
+        url: str = DEFAULT_URL,
+        *,
+        timeout: float = admin.DEFAULT_TIMEOUT,
+        key_file: KeyFile = None,
+        broker_key_file: KeyFile = None,
+    ) -> None:
+        session = Session(url, keys=load_keys(key_file, broker_key_file))
         self._core = admin.AdminCore(session, timeout)
         self._groups = GroupAdminCore(session, self._core)
         self._driver = ThreadDriver(session, session.advance)

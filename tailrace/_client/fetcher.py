@@ -155,6 +155,9 @@ class Fetcher:
         for feed in self._feeds:
             if feed.quiet_at >= deadline or not any(map(self._wants_more, feed.cursors)):
                 continue
+            if (error := feed.last_error) and not error.retriable:
+                feed.last_error = None
+                raise error
             # An earlier and longer poll may have left a fetch that waits past this deadline.
             too_long = feed.fetch and feed.fetch.ends_at > max(now, deadline) + _ROUNDING_SECONDS
             if not feed.fetch or (too_long and now >= deadline):

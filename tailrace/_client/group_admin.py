@@ -14,7 +14,7 @@ from tailrace._errors import (
     UnknownTopicError,
 )
 from tailrace._limits import MAX_PARTITIONS
-from tailrace._values import GroupDescription, GroupPartition, Start, TransactionDescription
+from tailrace._values import GroupDescription, GroupPartition, Start, TransactionDescription, lag_of
 
 Key = tuple[str, int]
 Places = Start | Mapping[Key, Start]
@@ -52,7 +52,7 @@ class GroupAdminCore:
         partitions = []
         for slot, found in zip(slots, ranges, strict=True):
             offset = committed.get(slot)
-            lag = max(0, found.end_offset - max(offset or 0, found.start_offset))
+            lag = lag_of(offset, found.start_offset, found.end_offset)
             key = slot[:2]
             partitions.append(GroupPartition(*key, offset, found.end_offset, lag, holders.get(key)))
         state: Literal["stable", "rebalancing"] = "stable" if group.settled else "rebalancing"

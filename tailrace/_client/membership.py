@@ -15,7 +15,13 @@ from tailrace import _wire as wire
 from tailrace._client import arguments
 from tailrace._client.identity import random_id
 from tailrace._client.session import NEVER, Session, as_error, backoff_seconds
-from tailrace._errors import FencedError, InvalidArgumentError, RebalancedError, TailraceError
+from tailrace._errors import (
+    FencedError,
+    InvalidArgumentError,
+    NotAuthorizedError,
+    RebalancedError,
+    TailraceError,
+)
 from tailrace._limits import MAX_POLL_INTERVAL_MS, MAX_SESSION_TIMEOUT_MS
 
 DEFAULT_SESSION_TIMEOUT = 10.0
@@ -172,5 +178,5 @@ class Membership:
         self._failures, self.last_error = self._failures + 1, error
         self._retry_at = self._session.clock() + backoff_seconds(self._failures)
         refused = not member.generation and not error.retriable
-        if refused or isinstance(error, RebalancedError | FencedError):
+        if refused or isinstance(error, RebalancedError | FencedError | NotAuthorizedError):
             self._drop_out()

@@ -12,7 +12,9 @@ from collections.abc import Callable, Generator, Sequence
 from typing import NamedTuple, TypeVar
 
 from tailrace import _wire as wire
+from tailrace._client.keys import ClientKeys
 from tailrace._errors import (
+    AuthenticationError,
     BrokerUnavailableError,
     ClosedError,
     NotEnlistedError,
@@ -32,6 +34,10 @@ _DOUBT_SECONDS = 1.0
 """With a ping unanswered this long, new requests are held back, where their fate is known."""
 _RESET_SECONDS = 30.0
 """With a ping unanswered this long, the socket is replaced: TCP may not know that it is dead."""
+_PROBE_SECONDS = 5.0
+"""How often a silent node is probed for a refusal of the client's keys."""
+_REFUSED_SECONDS = 1.0
+"""How long requests fail at once after a refusal, before the node is called again."""
 _UNREPEATABLE = wire.CatalogRequest | wire.DeleteGroup | wire.AbortTransaction
 
 
@@ -59,6 +65,10 @@ class _Connection:
         self.pinged_at = -NEVER
         self.silent_since = NEVER
         """When the first ping was sent after which nothing has arrived."""
+        self.probed_at = -NEVER
+        self.refusal: str | None = None
+        self.ends_at = NEVER
+        """With a refusal: when that is forgotten."""
 
     def next_ping_at(self) -> float:
         if self.silent_since < NEVER:
@@ -69,9 +79,16 @@ class _Connection:
 
 
 class Session:
-    def __init__(self, url: str, clock: Callable[[], float] = time.monotonic) -> None:
+    def __init__(
+        self, url: str, clock: Callable[[], float] = time.monotonic, keys: ClientKeys | None = None
+    ) -> None:
         self.url = url
         self.clock = clock
+        self.keys = keys
+        self.suspects: set[str] = set()
+        """The nodes that the driver is to probe. It calls `refuse` if it finds a refusal."""
+        self.bounced: list[tuple[OnReply, TailraceError]] = []
+        """Requests that failed without leaving, for the driver to `bounce`."""
         self.outbox: list[tuple[str, list[wire.Payload] | None]] = []
         """Messages for the driver to send, by address. None closes that socket."""
         self.news = 0
@@ -100,7 +117,7 @@ class Session:
     def reach(self, url: str) -> bool:
         """Return whether the node answers, and start to call it if it is new."""
         connection = self._connections.get(url)
-        if connection is None:
+        if connection is None or (connection.refusal and self.clock() >= connection.ends_at):
             connection = self._connections[url] = _Connection()
             self._ping(url, connection)
         if connection.silent_since == NEVER:
@@ -111,8 +128,31 @@ class Session:
         self, url: str, request: wire.Request, payloads: Sequence[wire.Payload], on_reply: OnReply
     ) -> None:
         """Send to a node that `reach` has just vouched for. `on_reply` is called once."""
-        request_id = self._post(url, request, payloads)
-        self._connections[url].calls[request_id] = (self.clock(), on_reply)
+        connection = self._connections[url]
+        if connection.refusal:
+            self.bounced.append((on_reply, AuthenticationError(connection.refusal)))
+        else:
+            connection.calls[self._post(url, request, payloads)] = (self.clock(), on_reply)
+
+    def refuse(self, url: str, reason: str) -> None:
+        """Note that the node will not talk to this client, and fail what waits for it."""
+        old = self._connections.get(url)
+        if old is None or old.silent_since == NEVER:
+            return
+        new = self._connections[url] = _Connection()
+        new.refusal, new.ends_at = f"the broker at {url} {reason}", self.clock() + _REFUSED_SECONDS
+        self.outbox.append((url, None))
+        self.news += 1
+        for _, on_reply in old.calls.values():  # These left while it still had the key.
+            error = AuthenticationError(new.refusal)
+            error.maybe_written = True
+            self.bounced.append((on_reply, error))
+
+    def bounce(self) -> None:
+        bounced, self.bounced = self.bounced, []
+        self.news += 1
+        for on_reply, error in bounced:
+            on_reply(error, [])
 
     def _post(self, url: str, request: wire.Request, payloads: Sequence[wire.Payload]) -> int:
         self._last_id += 1
@@ -123,6 +163,10 @@ class Session:
         connection.pinged_at = self.clock()
         connection.silent_since = min(connection.silent_since, connection.pinged_at)
         self._post(url, wire.Ping(), ())
+        now, patience = connection.pinged_at, _DOUBT_SECONDS if connection.heard else PING_SECONDS
+        if now >= max(connection.silent_since + patience, connection.probed_at + _PROBE_SECONDS):
+            connection.probed_at = now
+            self.suspects.add(url)
 
     def receive(self, url: str, frames: list[memoryview]) -> None:
         connection = self._connections.get(url)

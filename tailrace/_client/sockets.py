@@ -8,6 +8,7 @@ from typing import cast
 
 import zmq
 
+from tailrace._client import probe
 from tailrace._client.session import Session
 from tailrace._errors import InvalidArgumentError
 
@@ -16,6 +17,7 @@ _EVENTS, _POLLIN = int(zmq.EVENTS), int(zmq.POLLIN)
 NOBLOCK, MORE = int(zmq.NOBLOCK), int(zmq.NOBLOCK | zmq.SNDMORE)
 _MAX_PORT = 65_535
 _MAX_SOCKETS = 16_384
+_PROBE_STEP_SECONDS = 0.02
 _URL = re.compile(r"tcp://(\[[0-9a-fA-F:.]+\]|[\w.-]+):(?P<port>\d{1,5})|ipc://.{1,107}", re.ASCII)
 
 Socket = zmq.Socket[bytes]
@@ -26,6 +28,13 @@ def _context(pid: int) -> "zmq.Context[Socket]":
     context = zmq.Context()
     context.set(zmq.MAX_SOCKETS, _MAX_SOCKETS)
     return context
+
+
+def _make(url: str, kind: int) -> Socket:
+    socket = _context(os.getpid()).socket(kind)
+    socket.linger = 0
+    socket.ipv6 = url.startswith("tcp://[")
+    return socket
 
 
 def check_url(url: str) -> str:
@@ -64,17 +73,42 @@ class Sockets:
         self._advance = advance
         self._watch = watch
         self._sockets: dict[str, Socket] = {}
+        self._probes: dict[str, probe.Steps[str | None]] = {}
 
     def pump(self) -> float:
         """Receive, advance the core and send, until all is quiet. Return when to pump again."""
+        session = self._session
         self._receive()
         while True:
             wake_at = self._advance()
-            if not self._session.outbox:
+            if (self._probes or session.suspects) and self._probe():
+                wake_at = min(wake_at, session.clock() + _PROBE_STEP_SECONDS)
+            if session.bounced:
+                session.bounce()
+                continue
+            if not session.outbox:
                 return wake_at
             self._send()
             if not self._receive():
                 return wake_at
+
+    def _probe(self) -> bool:
+        """Take a step in each probe. Return whether there was one."""
+        session = self._session
+        for url in session.suspects - self._probes.keys():
+            self._probes[url] = probe.refusal(functools.partial(_make, url), url, session.keys)
+        session.suspects.clear()
+        probes = list(self._probes.items())
+        for url, steps in probes:
+            try:
+                next(steps)
+            except StopIteration as stop:
+                del self._probes[url]
+                if stop.value:
+                    session.refuse(url, stop.value)
+            except zmq.ZMQError:  # As with no descriptor to spare. The silence will be reported.
+                del self._probes[url]
+        return bool(probes)
 
     def _receive(self) -> bool:
         received = False
@@ -95,16 +129,18 @@ class Sockets:
                 for frame in frames[:-1]:
                     socket.send(frame, MORE)
                 socket.send(frames[-1], NOBLOCK)
+            except zmq.Again:  # ZeroMQ has given up on a peer whose handshake failed.
+                self._close(url)
             except BaseException:  # Ctrl-C: the next message must not finish this one.
                 self._close(url)
                 raise
 
     def _open(self, url: str) -> Socket:
-        socket = _context(os.getpid()).socket(zmq.DEALER)
+        socket = _make(url, zmq.DEALER)
         # No high-water marks: they count messages, and the core bounds its bytes by credit.
         socket.hwm = 0
-        socket.linger = 0
-        socket.ipv6 = url.startswith("tcp://[")
+        if self._session.keys:
+            self._session.keys.apply(socket)
         try:
             socket.connect(url)
         except zmq.ZMQError as cause:
@@ -122,3 +158,5 @@ class Sockets:
     def close(self) -> None:
         for url in list(self._sockets):
             self._close(url)
+        while self._probes:
+            self._probes.popitem()[1].close()

@@ -5,6 +5,7 @@ ready. SIGTERM asks it to stop.
 """
 
 import ctypes
+import faulthandler
 import logging
 import os
 import signal
@@ -16,12 +17,14 @@ import msgspec
 from msgspec import Struct
 
 from ringbuf.layout import Descriptors
-from tailrace._errors import TailraceError
+from tailrace._errors import StartupError, TailraceError
 from tailrace._values import WorkerInfo
 from tailrace._wire import Error
+from workers.api import logs
 from workers.api.settings import BrokerSettings
 
-LOG_FORMAT = "%(asctime)s %(levelname)s {role}: %(message)s"
+SHOW_STACKS = signal.SIGUSR1
+"""Makes a child print where its threads are, on standard error."""
 _PR_SET_PDEATHSIG = 1
 _MAX_MESSAGE_BYTES = 65_536
 
@@ -33,7 +36,8 @@ class Config(Struct, tag=True):
     index: int
     cpus: list[int]
     """All that the broker may use."""
-    log_descriptor: int
+    board: int
+    """Its descriptor."""
 
 
 class Attach(Struct, tag=True):
@@ -46,6 +50,16 @@ class Detach(Struct, tag=True):
     """The peer has died."""
 
     worker: WorkerInfo | None
+
+
+class Update(Struct, tag=True):
+    """Tells a front how a worker is doing."""
+
+    worker: WorkerInfo
+
+
+class Keys(Struct, tag=True):
+    """Comes with a descriptor from which a front reads its secret key and the allow-list."""
 
 
 class Ready(Struct, tag=True):
@@ -65,7 +79,7 @@ class Failed(Struct, tag=True):
     error: Error
 
 
-Control = Config | Attach | Detach | Ready | Serving | AddressInUse | Failed
+Control = Config | Attach | Detach | Update | Keys | Ready | Serving | AddressInUse | Failed
 
 
 class ControlSocket:
@@ -93,18 +107,19 @@ class ControlSocket:
         return SystemExit(1)
 
 
-def start_logging(role: str, descriptor: int) -> None:
-    stream = open(descriptor, "a", encoding="utf-8", errors="backslashreplace", closefd=False)  # noqa: SIM115
-    logging.basicConfig(stream=stream, level=logging.INFO, format=LOG_FORMAT.format(role=role))
-
-
 def join_supervisor() -> tuple[ControlSocket, Config]:
     """Tie this process's life to its supervisor's, and return what that has to say."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The supervisor turns Ctrl-C into a drain.
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    faulthandler.register(SHOW_STACKS)
     control = ControlSocket(socket.socket(fileno=int(sys.argv[1])))
     config, _ = control.receive()
     if not isinstance(config, Config) or os.getppid() != config.supervisor_pid:
         raise SystemExit(1)
-    start_logging(config.role, config.log_descriptor)
+    try:
+        logs.start(config.role, config.settings)
+    except StartupError as error:  # The folder has gone since the broker started.
+        logs.start(config.role, msgspec.structs.replace(config.settings, log_directory=None))
+        logging.getLogger(__name__).error("%s", error)
     return control, config

@@ -24,6 +24,7 @@ _LARGEST = 2**63 - 1
 _QUANTITY = re.compile(
     r"([-+]?\d[\d_]{0,30}(?:\.\d{1,30})?(?:e[-+]?\d{1,2})?)\s*([a-z]*)", re.ASCII
 )
+_ADDRESS = re.compile(r"(\[[0-9a-f:.]+\]|[\w.-]+):\d{1,5}", re.ASCII)
 _SIZE_UNITS = {"b": 1} | {
     prefix + suffix: base**power
     for power, prefix in enumerate("kmgt", 1)
@@ -128,6 +129,18 @@ def text(raw: object) -> str:
     if not isinstance(raw, str) or not raw.strip() or "\0" in raw:
         raise ValueError("some text")
     return raw
+
+
+def split_address(address: str) -> tuple[str, int]:
+    host, _, port = address.rpartition(":")
+    return host.strip("[]"), int(port)
+
+
+def host_and_port(raw: object) -> str:
+    match = _ADDRESS.fullmatch(str(raw).strip().lower())
+    if not match or split_address(match[0])[1] > 65_535:
+        raise ValueError("HOST:PORT, such as 127.0.0.1:9570")
+    return match[0]
 
 
 @functools.cache

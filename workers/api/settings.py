@@ -6,7 +6,16 @@ from msgspec import Struct
 
 from tailrace._limits import GIB, KIB, MIB
 from tailrace._wire import DEFAULT_URL
-from workers.api.setting_kinds import HOUR_MS, Choice, Count, Milliseconds, Size, switch, text
+from workers.api.setting_kinds import (
+    HOUR_MS,
+    Choice,
+    Count,
+    Milliseconds,
+    Size,
+    host_and_port,
+    switch,
+    text,
+)
 from workers.api.topics import TopicSettings
 
 ZERO_COPY = "zero-copy-wal"
@@ -16,7 +25,16 @@ MAX_WORKERS = 128
 class BrokerSettings(Struct, frozen=True, kw_only=True):
     data_directory: Annotated[str, text] = "./data"
     log_directory: Annotated[str | None, text] = None
+    log_format: Annotated[str | None, Choice(("text", "json"))] = None
+    log_file_bytes: Annotated[int, Size(KIB)] = 16 * MIB
+    log_files: Annotated[int, Count(2, 100)] = 5
     listen: Annotated[str, text] = DEFAULT_URL
+    secret_key_file: Annotated[str | None, text] = None
+    allow_list_file: Annotated[str | None, text] = None
+    insecure: Annotated[bool, switch] = False
+    metrics_listen: Annotated[str | None, host_and_port] = None
+    metrics_insecure: Annotated[bool, switch] = False
+    hang_timeout_ms: Annotated[int, Milliseconds(3000)] = 60_000
     workers: Annotated[int, Count(1, MAX_WORKERS)]
     pin_workers: Annotated[bool, switch] = True
     storage_mode: Annotated[str, Choice((ZERO_COPY, "file"))] = ZERO_COPY

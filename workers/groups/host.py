@@ -21,33 +21,30 @@ class GroupHost:
         self._owned = owned
         self._clock = clock
         self._state: StateLog[Key, Value] = StateLog(owned, GROUPS, number, Key, Value)
-        self._coordinator = GroupCoordinator(self._state, owned.catalog, self._wake)
+        self.coordinator = GroupCoordinator(self._state, owned.catalog, self._wake)
         self._changes: dict[str, asyncio.Event] = {}
         """What the parked heartbeats of each group wait for."""
         self._failing = False
 
     async def load(self) -> None:
         async for entry in self._state.load():
-            self._coordinator.apply(*entry, self._clock())
-        self._state.partition.on_marker = self._coordinator.offsets.end_transaction
-
-    def names(self) -> set[str]:
-        return self._coordinator.names()
+            self.coordinator.apply(*entry, self._clock())
+        self._state.partition.on_marker = self.coordinator.offsets.end_transaction
 
     def on_catalog(self) -> None:
-        self._coordinator.set_catalog(self._owned.catalog)
+        self.coordinator.set_catalog(self._owned.catalog)
         self.tick()
 
     def tick(self) -> bool:
         """Return whether there are members, whose time is to be kept closely."""
         try:
-            self._coordinator.tick(self._clock())
+            self.coordinator.tick(self._clock())
             self._failing = False
         except TailraceError as error:
             if not self._failing:
                 _log.error("groups cannot change for now: %s", error)
             self._failing = True
-        return bool(self._coordinator.groups)
+        return bool(self.coordinator.groups)
 
     def _wake(self, group: str) -> None:
         if change := self._changes.pop(group, None):
@@ -55,7 +52,7 @@ class GroupHost:
 
     async def answer(self, request: wire.GroupRequest) -> wire.Reply:
         async with self._state.synced_afterwards():
-            reply = self._coordinator.answer(request, self._clock())
+            reply = self.coordinator.answer(request, self._clock())
             if isinstance(request, wire.Heartbeat) and isinstance(reply, wire.Assignment):
                 return await self._park(request, reply)
             return reply
@@ -67,5 +64,5 @@ class GroupHost:
             async with asyncio.timeout(request.max_wait_ms / 1000):
                 while reply.parts is None and reply.settled == known.settled:
                     await self._changes.setdefault(request.group, asyncio.Event()).wait()
-                    reply = self._coordinator.assignment(request.group, request.member)
+                    reply = self.coordinator.assignment(request.group, request.member)
         return reply

@@ -2,10 +2,13 @@
 
 import asyncio
 import logging
+import time
+from collections import defaultdict
 from collections.abc import Callable
 
 from tailrace import _wire as wire
 from tailrace._errors import NotOwnerError, StorageError, TailraceError, UnknownTopicError
+from workers.api.reports import Histogram, Traffic
 from workers.api.settings import BrokerSettings
 from workers.api.topics import INTERNAL, Catalog, Topic, owner_of
 from workers.partitions.base import Partition
@@ -26,6 +29,10 @@ class OwnedPartitions:
     def __init__(self, settings: BrokerSettings, index: int, catalog: Catalog) -> None:
         self.catalog = catalog
         self.store = SegmentStore(settings, index)
+        self.traffic: defaultdict[int, Traffic] = defaultdict(Traffic)
+        """By topic id."""
+        self.syncs = Histogram()
+        """How long each round waited for the disk."""
         self._settings = settings
         self._index = index
         self._open: dict[tuple[int, int], Partition] = {}
@@ -123,6 +130,7 @@ class OwnedPartitions:
                 self._open[key].configure(topic, settings)
             else:
                 self._open.pop(key).delete()
+                self.traffic.pop(key[0], None)
         for home in [each for each in self._unopened if changed.get(each.topic_id, True) is None]:
             self._unopened.remove(home)
             self.store.folders.discard_partition(home)
@@ -160,8 +168,11 @@ class OwnedPartitions:
             for partition in written
             if isinstance(partition, DiskPartition) and (segment := partition.segment_to_sync())
         }
-        for segment, failure in self.store.syncer.commit(to_sync).items():
-            to_sync[segment].fence(failure)
+        if to_sync:
+            started = time.perf_counter()
+            for segment, failure in self.store.syncer.commit(to_sync).items():
+                to_sync[segment].fence(failure)
+            self.syncs.observe(time.perf_counter() - started)
         for partition in written:
             partition.end_round()
 

@@ -7,6 +7,7 @@ no harm. This module loads no kernel, since the supervisor runs it too.
 import contextlib
 import logging
 from collections import defaultdict
+from collections.abc import Callable
 
 from tailrace._errors import StorageError
 from workers import durable
@@ -22,7 +23,12 @@ from workers.wal.watermark import Mark
 _log = logging.getLogger(__name__)
 
 
-def replay(directory: DataDirectory, catalog: Catalog, worker: int | None = None) -> None:
+def replay(
+    directory: DataDirectory,
+    catalog: Catalog,
+    worker: int | None = None,
+    on_progress: Callable[[], None] = lambda: None,
+) -> None:
     """Replay and remove one worker's journals, or all."""
     names = {topic.id: topic.name for topic in catalog.with_internal().values()}
     folders, files = Folders(directory), OpenFiles()
@@ -33,6 +39,7 @@ def replay(directory: DataDirectory, catalog: Catalog, worker: int | None = None
                 by_home[folders.home(name, entry.topic_id, entry.partition)].append(entry)
         complete = True
         for home, entries in by_home.items():
+            on_progress()
             try:
                 _restore(folders, files, home, entries)
             except StorageError as error:  # That partition will not open either.

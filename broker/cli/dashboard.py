@@ -1,0 +1,165 @@
+"""Draws the screen of `tailrace top`."""
+
+import math
+from collections import deque
+from collections.abc import Hashable, Sequence
+
+from rich import box
+from rich.console import Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from broker.cli.activity import Activity
+from broker.cli.output import printable
+from tailrace._limits import format_bytes
+
+_BARS = "▁▂▃▄▅▆▇█"
+_HISTORY = 40
+_SHORTEST_SPARKLINE = 8
+_OTHER_COLUMNS = 72
+_FRAME_LINES = 11
+"""Of the heading, and of the three tables' heads."""
+
+_Row = Sequence[str | Text]
+
+
+def sparkline(values: Sequence[float], ceiling: float = 0.0) -> str:
+    """From zero to the highest, or to `ceiling` if that is higher. Only zero is the lowest bar."""
+    top = max([ceiling, *values]) or 1
+    return "".join(_BARS[math.ceil(value / top * (len(_BARS) - 1))] for value in values)
+
+
+def _count(number: float) -> str:
+    for scale, suffix in ((1e9, "G"), (1e6, "M"), (1e4, "k")):
+        if number >= scale:
+            return f"{number / (1e3 if suffix == 'k' else scale):.1f} {suffix}"
+    return f"{number:,.0f}"
+
+
+def _bound(seconds: float | None) -> str:
+    if seconds is None:
+        return "-"
+    return "longer" if seconds == math.inf else f"≤ {seconds * 1000:g} ms"
+
+
+def _alarm(text: object, when: object) -> Text:
+    return Text(str(text), "bold red" if when else "")
+
+
+def _table(heads: Sequence[str], names: int, rows: list[_Row], room: int) -> Table:
+    """The first `names` columns are text, the last is a sparkline, and the rest are figures."""
+    table = Table(box=box.SIMPLE_HEAD, expand=True, pad_edge=False, show_edge=False)
+    for n, head in enumerate(heads):
+        side = "left" if n < names else "right"
+        table.add_column(head, justify=side, no_wrap=True, ratio=1 if n == 0 else None)  # type: ignore[arg-type]
+    table.columns[-1].style = "cyan"
+    shown = rows if len(rows) <= room else rows[: max(0, room - 1)]
+    for row in shown:
+        table.add_row(*(Text(printable(cell)) if isinstance(cell, str) else cell for cell in row))
+    if len(shown) < len(rows):
+        table.add_row(Text(f"and {len(rows) - len(shown)} more", "dim"))
+    return table
+
+
+class Dashboard:
+    def __init__(self, url: str, hint: str = "") -> None:
+        self.trouble = ""
+        """Why the figures are old."""
+        self._url = url
+        self._hint = hint
+        self._activity = Activity(0, {}, 0, {}, [], [])
+        self._history: dict[Hashable, deque[float]] = {}
+
+    def record(self, activity: Activity) -> None:
+        points: dict[Hashable, float] = {
+            **{name: topic.records_in_per_second for name, topic in activity.topics.items()},
+            **{n: round(worker.cpu_share, 2) for n, worker in enumerate(activity.workers)},
+            **{(each.group, each.topic): each.lag for each in activity.groups},
+        }
+        self._history = {key: self._history.get(key) or deque(maxlen=_HISTORY) for key in points}
+        for key, value in points.items():
+            self._history[key].append(value)
+        self._activity, self.trouble = activity, ""
+
+    def draw(self, width: int, height: int) -> RenderableType:
+        length = max(_SHORTEST_SPARKLINE, min(_HISTORY, (width - _OTHER_COLUMNS) * 2 // 3))
+        topics, workers, groups = self._topics(length), self._workers(length), self._groups(length)
+        room = max(3, height - _FRAME_LINES)
+        for_workers = min(len(workers), max(room // 3, room - len(topics) - len(groups)))
+        for_groups = min(
+            len(groups), max((room - for_workers) // 2, room - for_workers - len(topics))
+        )
+        of_topic = "topic", "in/s", "bytes in/s", "bytes out/s", "size", "problems", "records in"
+        of_worker = "worker", "state", "restarts", "acks/s", "ack p99", "sync p99", "cpu", ""
+        return Group(
+            self._heading(),
+            "",
+            _table(of_topic, 1, topics, room - for_workers - for_groups),
+            "",
+            _table(of_worker, 2, workers, for_workers),
+            "",
+            _table(("group", "topic", "members", "lag", ""), 2, groups, for_groups),
+        )
+
+    def _heading(self) -> Text:
+        now = self._activity
+        errors = ", ".join(f"{code} {_count(n)}/s" for code, n in now.errors_per_second.items())
+        heading = Text.assemble(
+            (f"Tailrace at {self._url}", "bold"),
+            f"   {_count(now.requests_per_second)} requests/s",
+            f"   router cpu {now.router_cpu_share:.0%}",
+            (f"   {self._hint}\n", "dim"),
+            _alarm(printable(self.trouble or (errors and f"errors: {errors}")), True),
+        )
+        heading.no_wrap, heading.overflow = True, "ellipsis"
+        return heading
+
+    def _line(self, key: Hashable, length: int, ceiling: float = 0.0) -> str:
+        return sparkline(list(self._history[key])[-length:], ceiling).rjust(length)
+
+    def _topics(self, length: int) -> list[_Row]:
+        """Those with problems first, and then the busiest."""
+        ranked = sorted(
+            self._activity.topics.items(),
+            key=lambda item: (-item[1].problems, -sum(self._history[item[0]])),
+        )
+        return [
+            (
+                name,
+                _count(topic.records_in_per_second),
+                format_bytes(round(topic.bytes_in_per_second)),
+                format_bytes(round(topic.bytes_out_per_second)),
+                format_bytes(topic.size_bytes),
+                _alarm(topic.problems, topic.problems),
+                self._line(name, length),
+            )
+            for name, topic in ranked
+        ]
+
+    def _workers(self, length: int) -> list[_Row]:
+        ranked = sorted(enumerate(self._activity.workers), key=lambda w: w[1].state == "running")
+        return [
+            (
+                str(n),
+                _alarm(worker.state, worker.state != "running"),
+                str(worker.restarts),
+                _count(worker.acks_per_second),
+                _bound(worker.ack_p99_seconds),
+                _bound(worker.sync_p99_seconds),
+                f"{worker.cpu_share:.0%}",
+                self._line(n, length, ceiling=1.0),
+            )
+            for n, worker in ranked
+        ]
+
+    def _groups(self, length: int) -> list[_Row]:
+        return [
+            (
+                g.group,
+                g.topic,
+                str(g.members),
+                _count(g.lag),
+                self._line((g.group, g.topic), length),
+            )
+            for g in sorted(self._activity.groups, key=lambda each: -each.lag)
+        ]

@@ -1,0 +1,103 @@
+"""`tailrace keys`."""
+
+import os
+import re
+from pathlib import Path
+
+import click
+import msgspec
+
+from broker.cli import options
+from broker.cli.output import print_json, print_table, say
+from tailrace._client.keys import read_pair
+
+_NAME = re.compile(r"[A-Za-z0-9][\w.-]{0,63}", re.ASCII)
+_RIGHTS = {
+    "produce": "Topics that it may write to.",
+    "consume": "Topics that it may read.",
+    "admin": "Topics that it may create, alter, trim and delete.",
+    "groups": "Groups that it may join, see, reset and delete.",
+    "transactions": "Transactional ids that it may use, see and abort.",
+}
+
+
+@click.group()
+def keys() -> None:
+    """Make and list the keys of brokers and clients."""
+
+
+@click.argument("name")
+@click.option(
+    "--dir",
+    "folder",
+    type=click.Path(file_okay=False, path_type=Path),
+    default=".",
+    help="The folder to write to.",
+)
+@click.option("--monitor", is_flag=True, help="Let it run 'broker info' and 'top'.")
+def _new(name: str, folder: Path, monitor: bool, **patterns: tuple[str, ...]) -> None:
+    """Write NAME.key, which is public, and NAME.key_secret.
+
+    With any right, also print the key's entry for the allow-list. The broker's own key needs none.
+    A PATTERN may have * and ?, and each option may be repeated.
+    """
+    from zmq.auth import create_certificates
+
+    if not _NAME.fullmatch(name):
+        raise click.UsageError("NAME takes up to 64 letters, digits, dots, dashes and underscores")
+    given = {right: patterns[right] for right in _RIGHTS if patterns[right]}
+    if not all(pattern.isprintable() for each in given.values() for pattern in each):
+        raise click.UsageError("a pattern has a character that cannot be printed")
+    folder.mkdir(parents=True, exist_ok=True)
+    public, secret = folder / f"{name}.key", folder / f"{name}.key_secret"
+    if taken := next(filter(os.path.lexists, (secret, public)), None):
+        raise click.ClickException(f"{taken} exists, and a key is never overwritten")
+    secret.touch(0o600, exist_ok=False)
+    create_certificates(folder, name)
+    say(f"Wrote {secret}, for its owner alone, and the public {public}")
+    if given or monitor:
+        entry = {"public_key": read_pair(public).public.decode(), **given}
+        # Printable text and lists of it are spelled the same in JSON and TOML.
+        lines = [f"{key} = {msgspec.json.encode(value).decode()}" for key, value in entry.items()]
+        print("", f'["{name}"]', *lines, *["monitor = true"] * monitor, sep="\n")
+
+
+new = keys.command(
+    "new",
+    params=[
+        click.Option([f"--{right}"], metavar="PATTERN", multiple=True, help=text)
+        for right, text in _RIGHTS.items()
+    ],
+)(_new)
+
+
+@keys.command("list")
+@click.argument("path", type=click.Path(exists=True, path_type=Path), default=".")
+@options.as_json
+def list_keys(path: Path, as_json: bool) -> None:
+    """Print the public keys in a folder, or check an allow-list and print its rights."""
+    from broker.security import read_allow_list
+
+    if path.is_dir():
+        found = [
+            {
+                "name": file.stem,
+                "public_key": read_pair(file).public.decode(),
+                "has_secret": file.with_suffix(".key_secret").exists(),
+            }
+            for file in sorted(path.glob("*.key"))
+        ]
+    else:
+        grants = read_allow_list(path).items()
+        found = [{"name": name, **msgspec.structs.asdict(grant)} for name, grant in grants]
+    if as_json:
+        print_json(found)
+    elif found:
+        heads = [head.replace("_", " ") for head in found[0]]
+        print_table(heads, ([_cell(value) for value in row.values()] for row in found))
+
+
+def _cell(value: object) -> object:
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    return " ".join(value) if isinstance(value, tuple) else value

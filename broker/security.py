@@ -1,0 +1,94 @@
+"""The broker's key, its allow-list, and the rule for addresses beyond loopback.
+
+The supervisor reads the files and hands the result to the router. So a router that is restarted
+gets the last allow-list that was good, whatever the file holds by then.
+"""
+
+import contextlib
+import ipaddress
+import logging
+import os
+import stat
+import tomllib
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+
+from broker.front.keyring import Keyring
+from broker.front.rights import Grant
+from broker.settings import read_text
+from tailrace import InvalidArgumentError, InvalidSettingError
+from tailrace._client.keys import is_key, read_pair
+from workers.api.setting_kinds import fold, split_address
+from workers.api.settings import BrokerSettings
+
+_log = logging.getLogger(__name__)
+
+
+def _is_local(address: str) -> bool:
+    host = split_address(address)[0]
+    with contextlib.suppress(ValueError):
+        return ipaddress.ip_address(host).is_loopback
+    return host == "localhost"
+
+
+def check_exposure(settings: BrokerSettings) -> None:
+    """Refuse to open the broker to a network by accident."""
+    if bool(settings.secret_key_file) != bool(settings.allow_list_file):
+        raise InvalidSettingError("set both secret_key_file and allow_list_file, or neither")
+    url = settings.listen
+    local = url.startswith("ipc://") or _is_local(url.removeprefix("tcp://"))
+    if not local and not settings.secret_key_file:
+        if not settings.insecure:
+            raise InvalidSettingError(
+                f"listen: {url} is not a loopback address. Set secret_key_file and allow_list_file "
+                "(see 'tailrace keys'), or set insecure to let in whoever can reach it"
+            )
+        _log.warning("insecure: whoever can reach %s may read, write and delete all data", url)
+    address = settings.metrics_listen
+    if address and not (_is_local(address) or settings.metrics_insecure):
+        raise InvalidSettingError(
+            f"metrics_listen: {address} is not a loopback address, and metrics take no key. Set "
+            "metrics_insecure to show the names of topics and groups to whoever can reach it"
+        )
+
+
+def load_keyring(settings: BrokerSettings) -> Keyring | None:
+    if not (settings.secret_key_file and settings.allow_list_file):
+        return None
+    try:
+        secret = read_pair(settings.secret_key_file, need_secret=True).secret
+    except InvalidArgumentError as cause:
+        raise InvalidSettingError(f"secret_key_file: {cause}") from None
+    assert secret
+    if os.stat(settings.secret_key_file).st_mode & stat.S_IROTH:
+        _log.warning("every user of this machine can read %s", settings.secret_key_file)
+    return Keyring(secret, read_allow_list(Path(settings.allow_list_file)))
+
+
+def read_allow_list(file: Path) -> dict[str, Grant]:
+    try:
+        return dict(_entries(tomllib.loads(read_text(file))))
+    except (OSError, ValueError, RecursionError) as cause:
+        raise InvalidSettingError(f"cannot use the allow-list in {file}: {cause}") from None
+
+
+def _entries(tree: dict[str, object]) -> Iterator[tuple[str, Grant]]:
+    fields = {fold(name): name for name in Grant.__struct_fields__}
+    names: dict[str, str] = {}
+    for name, table in tree.items():
+        if not isinstance(table, dict):
+            raise ValueError(f"{name!r} stands outside any [NAME] section")
+        entry = {fields.get(fold(key), key): value for key, value in table.items()}
+        if len(entry) < len(table):
+            raise ValueError(f"entry {name!r} has a key twice, spelled in two ways")
+        try:
+            grant = msgspec.convert(entry, Grant)
+        except msgspec.ValidationError as cause:
+            raise ValueError(f"entry {name!r}: {cause}") from None
+        if not is_key(grant.public_key.encode()):
+            raise ValueError(f"entry {name!r}: public_key is not 40 characters of Z85")
+        if names.setdefault(grant.public_key, name) != name:
+            raise ValueError(f"entries {names[grant.public_key]!r} and {name!r} have the same key")
+        yield name, grant

@@ -1,0 +1,39 @@
+"""Tells systemd how the service is doing, by the datagrams of sd_notify(3)."""
+
+import contextlib
+import os
+import socket
+
+from broker.health import Health
+
+_EXTENSION_SECONDS = 60
+
+
+class Notifier:
+    """Does nothing without an address."""
+
+    def __init__(self, address: str | None = None) -> None:
+        self._address = "\0" + address[1:] if address and address[0] == "@" else address
+        self._said_ready = False
+
+    @classmethod
+    def from_environment(cls) -> "Notifier":
+        return cls(os.environ.pop("NOTIFY_SOCKET", None))
+
+    def report(self, health: Health) -> None:
+        """Call this often. It keeps the service alive only for as long as that is earned."""
+        if not self._address:
+            return
+        lines = [f"STATUS={health.why_not_ready() or 'serving'}"]
+        announce = health.serving and not self._said_ready
+        if announce:
+            lines.append("READY=1")
+        if health.stopping:
+            lines.append("STOPPING=1")
+        elif not health.why_not_alive():
+            extension = f"EXTEND_TIMEOUT_USEC={_EXTENSION_SECONDS * 10**6}"
+            lines.append("WATCHDOG=1" if health.serving else extension)
+        # A datagram that is not taken is made up for by the next.
+        with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as out:
+            out.sendto("\n".join(lines).encode(), socket.MSG_DONTWAIT, self._address)
+            self._said_ready |= announce

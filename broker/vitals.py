@@ -1,0 +1,30 @@
+"""Tells a child that is slow from one that hangs."""
+
+import contextlib
+
+import psutil
+
+from workers.api.board import PULSE_SECONDS, Board
+
+STALLED_SECONDS = 2.5 * PULSE_SECONDS
+
+
+class Vitals:
+    """Of one process. A loop that turns is alive, and so is a long round that reads or writes."""
+
+    def __init__(self, pid: int, board: Board, slot: int) -> None:
+        self.silent_seconds = 0.0
+        self._pid = pid
+        self._board = board
+        self._slot = slot
+        self._last: list[object] = []
+
+    def check(self, elapsed: float, *, starting: bool) -> None:
+        signs: list[object] = [self._board.pulse(self._slot)]
+        with contextlib.suppress(psutil.Error, AttributeError):  # Some kernels count no I/O.
+            process = psutil.Process(self._pid)
+            if starting:  # Compiling the kernels shows only in this.
+                signs.append(process.cpu_times())
+            signs.append(process.io_counters())
+        self.silent_seconds = self.silent_seconds + elapsed if signs == self._last else 0.0
+        self._last = signs

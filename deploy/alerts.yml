@@ -1,0 +1,77 @@
+# Prometheus alert rules. They take the scrape job to be named tailrace.
+groups:
+  - name: tailrace
+    rules:
+      - alert: TailraceDown
+        expr: up{job="tailrace"} == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "The broker at {{ $labels.instance }} does not answer scrapes."
+      - alert: TailraceNotReady
+        expr: tailrace_ready == 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "Some partitions are not served. /readyz says why."
+      - alert: TailraceProcessFailing
+        expr: tailrace_process_state{state=~"stalled|crashing"} == 1
+        for: 30s
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.process }} is {{ $labels.state }}. See the log."
+      - alert: TailraceProcessRestarted
+        expr: increase(tailrace_restarts_total[15m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.process }} died and was replaced. See the log."
+      - alert: TailraceRecordsLost
+        expr: increase(tailrace_gaps_total{reason="lost"}[1h]) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "A reader of {{ $labels.topic }} was told of lost records."
+      - alert: TailracePartitionProblem
+        expr: tailrace_partition_problems > 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "Run 'tailrace topics describe {{ $labels.topic }}'."
+      - alert: TailraceDiskLow
+        expr: tailrace_disk_free_bytes / tailrace_disk_size_bytes < 0.1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Under 10% of the data disk is free."
+      - alert: TailraceDiskFull
+        expr: increase(tailrace_errors_total{code="disk_full"}[5m]) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "Writes are refused for lack of disk."
+      - alert: TailraceSlowAcks
+        expr: histogram_quantile(0.99, rate(tailrace_ack_seconds_bucket[5m])) > 0.5
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "The p99 of acks at worker {{ $labels.worker }} is over 0.5 s."
+      - alert: TailraceOverloaded
+        expr: rate(tailrace_errors_total{code="overloaded"}[5m]) > 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Clients send more than the broker can take."
+      - alert: TailraceGroupFallingBehind
+        expr: tailrace_group_lag > 10000 and deriv(tailrace_group_lag[15m]) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "The lag of {{ $labels.group }} on {{ $labels.topic }} keeps growing."
+      - alert: TailraceTransactionOpenLong
+        expr: tailrace_oldest_transaction_seconds > 300
+        labels: {severity: warning}
+        annotations:
+          summary: "It holds up committed reads. Run 'tailrace transactions list'."
+      - alert: TailraceAllowListStale
+        expr: tailrace_allow_list_stale == 1
+        labels: {severity: warning}
+        annotations:
+          summary: "The last reload failed, so an older allow-list is in force. See the log."
