@@ -67,6 +67,18 @@ settings = click.option(
 )
 
 
+def quantity(kind: Callable[[str], int]) -> Callable[[object, object, str], int]:
+    """A callback that reads an option as a setting of that kind is read, with its units."""
+
+    def read(_: object, __: object, given: str) -> int:
+        try:
+            return kind(given)
+        except ValueError as expected:
+            raise click.BadParameter(f"{given!r:.100} is not {expected}") from None
+
+    return read
+
+
 def place(_: object, __: object, given: str | None) -> Start | None:
     from workers.api.setting_kinds import Milliseconds
 
