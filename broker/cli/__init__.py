@@ -12,6 +12,7 @@ import click
 import tailrace
 from broker.cli import (
     bench,
+    completion,
     consume,
     demo,
     groups,
@@ -20,9 +21,11 @@ from broker.cli import (
     log,
     produce,
     serve,
+    size,
     top,
     topics,
     transactions,
+    tune,
 )
 from broker.cli.output import say
 
@@ -63,6 +66,9 @@ class _Commands(click.Group):
         log.log,
         demo.demo,
         bench.bench,
+        tune.tune,
+        size.size,
+        completion.completion,
     ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
