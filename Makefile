@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo test lint bench bench-kernels torture clean
+.PHONY: demo test lint bench bench-kernels loadtest torture clean
 
 demo: .venv/runtime
 	$(BIN)/tailrace demo
@@ -22,6 +22,9 @@ bench: .venv/dev
 
 bench-kernels: .venv/dev
 	$(BIN)/pytest tests/tailrace/test_kernel_speed.py --benchmark-enable --benchmark-columns=median,iqr
+
+loadtest: .venv/dev
+	$(BIN)/python -m loadtest.scenarios $(ARGS)
 
 torture: .venv/dev
 	$(BIN)/python -m loadtest.torture $(ARGS)

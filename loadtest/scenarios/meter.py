@@ -1,0 +1,27 @@
+"""Gathers latencies a batch at a time, since a locust event for each record costs more than it."""
+
+from array import array
+from collections import defaultdict
+from collections.abc import Iterable
+from time import monotonic
+
+ACK = "ack"
+END_TO_END = "end to end"
+SEND_DELAY = "send delay"
+
+
+class Meter:
+    """Its owner drains it several times a second, which bounds it."""
+
+    def __init__(self) -> None:
+        self._seconds: defaultdict[str, array[float]] = defaultdict(lambda: array("d"))
+
+    def since(self, row: str, times: Iterable[float]) -> None:
+        """Add a sample for each of `times`: from then until now."""
+        now = monotonic()
+        self._seconds[row].extend([now - time for time in times])
+
+    def drain(self) -> "dict[str, array[float]]":
+        drained = {row: seconds for row, seconds in self._seconds.items() if seconds}
+        self._seconds.clear()
+        return drained

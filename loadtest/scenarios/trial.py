@@ -1,0 +1,100 @@
+"""One user's run of a scenario: what it owns, its bounds in time, and its verdict."""
+
+import contextlib
+import os
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import gevent  # type: ignore[import-untyped]
+from gevent.event import Event  # type: ignore[import-untyped]
+
+import tailrace
+from loadtest.scenarios.audit import Audit
+from loadtest.scenarios.clients import connect
+from loadtest.scenarios.load import Load
+from loadtest.scenarios.meter import Meter
+from loadtest.scenarios.stamps import Stamps
+from tailrace._values import SettingValue
+
+WAITS = 6
+"""A trial outlasts its schedule by at most this many times `patience`: one each to set up, to
+audit, to be killed, to close its producer, and to delete its group and its topic."""
+
+
+class Verdict(NamedTuple):
+    acked: int
+    read: int
+    evicted: int
+    problems: list[str]
+
+
+class Trial:
+    def __init__(self, url: str, load: Load, meter: Meter) -> None:
+        self.url, self.load, self.meter = url, load, meter
+        self.name = f"loadtest-{os.urandom(6).hex()}"
+        """Of its topic, and of its group if it has one."""
+        self.stamps = Stamps(load.size)
+        self.stopping = Event()
+        """Set to end the schedule early. The audit still follows."""
+        self.acked = 0
+        self.problems: list[str] = []
+        self._audits: dict[str, Audit] = {}
+        self._cleanup = contextlib.ExitStack()
+
+    def run(self, plan: Callable[["Trial"], None]) -> Verdict:
+        patience = self.load.patience
+        work = gevent.spawn(plan, self)
+        gevent.wait([work, self.stopping], timeout=patience + self.load.seconds, count=1)
+        work.join(patience)
+        if not work.ready():
+            self.problems.append("the audit was cut off: lower --rate, or raise --patience")
+            work.kill(timeout=patience)
+        elif work.exception:
+            self.problems.append(f"the user crashed: {work.exception!r}")
+        elif not self.acked:
+            self.problems.append("the user moved no records")
+        self._cleanup.close()
+        audits = self._audits.values()
+        found = [f"{name}: {p}" for name, audit in self._audits.items() for p in audit.problems()]
+        read, evicted = sum(a.read for a in audits), sum(a.evicted for a in audits)
+        return Verdict(self.acked, read, evicted, found + self.problems)
+
+    def afterwards(self, step: Callable[[], object]) -> None:
+        """Clean up, in reverse order. A step that fails hides neither the others nor the cause."""
+
+        def attempt() -> None:
+            try:
+                step()
+            except tailrace.TailraceError as error:
+                self.problems.append(f"cleaning up {self.name} failed: {error!r}")
+
+        self._cleanup.callback(attempt)
+
+    def create_topic(self, partitions: int, **settings: SettingValue) -> tailrace.Admin:
+        admin = connect(tailrace.Admin, self.url, timeout=self.load.patience)
+        self.afterwards(admin.close)
+        admin.create_topic(self.name, partitions=partitions, exist_ok=False, **settings)
+        self.afterwards(lambda: admin.delete_topic(self.name))
+        return admin
+
+    def audit(self, reader: str, starts: Sequence[int], *, ephemeral: bool = False) -> Audit:
+        self._audits[reader] = Audit(self.stamps, starts, ephemeral=ephemeral)
+        return self._audits[reader]
+
+    def consumer(self, audit: Audit, **options: Any) -> tailrace.Consumer:
+        options |= {"on_gap": audit.take_gap, "timeout": self.load.patience}
+        return connect(tailrace.Consumer, self.url, self.name, **options)
+
+
+def together(*jobs: Callable[[], object]) -> None:
+    """Run the jobs side by side. The first to fail ends the rest. `Trial.run` bounds the wait."""
+    greenlets = [gevent.spawn(job) for job in jobs]
+    try:
+        gevent.joinall(greenlets, raise_error=True)
+    finally:
+        gevent.killall(greenlets)
+
+
+def give_way() -> None:
+    """Let the other greenlets run: a client that has no need to wait never does."""
+    gevent.sleep(1e-6)  # A sleep of 0 would let them run without polling their sockets.
