@@ -149,6 +149,31 @@ def test_a_duplicate_on_a_worker_fails_the_master(start, url, admin):
     assert "reader: 1 duplicated" in run.html
 
 
+def test_a_group_that_repeats_or_skips_records_at_a_handover_fails_the_run(start, url, admin):
+    run = start("group-churn", f"--url={url}", UNTIL_INTERRUPTED, "--users=2", "--readers=2")
+    repeating, skipping = busy_topics(admin, count=2)
+
+    def committed_everywhere():
+        partitions = admin.describe_group(repeating).partitions
+        return sum(bool(each.committed_offset) for each in partitions) == 4
+
+    # A user's group has its topic's name. A stray member hands a partition on at a wrong offset.
+    wait_until(lambda: repeating in admin.list_groups() and committed_everywhere())
+    with tailrace.Consumer(url, repeating, group=repeating) as stray:
+        (record,) = wait_until(lambda: stray.poll(max_records=1))
+        stray.commit({(repeating, record.partition): record.offset - 1})
+    with tailrace.Consumer(url, skipping, group=skipping) as stray:
+        (taken,) = wait_until(lambda: stray.poll(max_records=1))
+        stray.commit(taken)
+
+    assert run.interrupt() == 1
+    assert set(re.findall("FAILED: group: (.*)", run.output)) == {
+        f"1 duplicated or out of order, first in partition {record.partition} "
+        f"at offset {record.offset - 1}",
+        f"1 lost, first in partition {taken.partition} at offset {taken.offset}",
+    }
+
+
 def test_a_master_on_loopback_fails_when_a_worker_leaves_without_its_audit(start, url, admin):
     run = start("steady", f"--url={url}", UNTIL_INTERRUPTED, "--processes=2", "--users=2")
     busy_topics(admin, count=2)
