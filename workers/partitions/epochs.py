@@ -2,18 +2,27 @@
 
 Each process writes in an epoch of its own. So if one released records that then did not survive,
 their offsets come back in a later epoch, and a reader that has seen them can be told.
+
+Epochs follow the clock, in seconds. Counting up would not do: a directory that is restored from a
+copy would repeat the epochs of the history that it replaces.
 """
 
+import time
 from bisect import bisect_left, bisect_right
 from operator import itemgetter
 
 Epochs = list[tuple[int, int]]
 _MAX_EPOCHS = 1000
+_CLOCK_ORIGIN = 1_735_689_600
+"""The start of 2025."""
+_MAX_CLOCK = 2**31 - 2**28
+"""An epoch has 31 bits. Past this, as under a wrong clock, they only count up."""
 
 
 def begin(epochs: Epochs, first_offset: int) -> Epochs:
     kept = [each for each in epochs[1 - _MAX_EPOCHS :] if each[1] < first_offset]
-    return [*kept, (epochs[-1][0] + 1 if epochs else 1, first_offset)]
+    clock = min(int(time.time()) - _CLOCK_ORIGIN, _MAX_CLOCK)
+    return [*kept, (max(clock, epochs[-1][0] + 1 if epochs else 1), first_offset)]
 
 
 def before(epochs: Epochs, offset: int) -> int:
