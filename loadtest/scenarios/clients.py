@@ -1,5 +1,6 @@
 """The one place where a scenario's clients are made."""
 
+import os
 from collections.abc import Callable
 from typing import Concatenate, ParamSpec, TypeVar
 
@@ -13,4 +14,7 @@ def connect(
     *arguments: _Options.args,
     **options: _Options.kwargs,
 ) -> _Client:
+    """With the keys that the command line would take from the environment."""
+    for name in ("key_file", "broker_key_file"):
+        options[name] = os.environ.get(f"TAILRACE_{name.upper()}") or None
     return kind(url, *arguments, **options)
