@@ -18,13 +18,14 @@ def main(url, source, target, name):
         tailrace.Consumer(url, source, group="upper", member_id=name) as consumer,
     ):
         while True:
-            # After either error the output is aborted, and the input will be read again.
-            with (
-                contextlib.suppress(tailrace.RebalancedError, tailrace.TransactionAbortedError),
-                producer.transaction(consumer),
-            ):
-                for record in consumer.poll(max_records=1000):
-                    producer.send(target, record.value.upper(), key=record.key)
+            try:
+                with producer.transaction(consumer):
+                    for record in consumer.poll(max_records=1000):
+                        producer.send(target, record.value.upper(), key=record.key)
+            except (tailrace.RebalancedError, tailrace.TransactionAbortedError):
+                continue  # The output is aborted, and the input will be read again.
+            except tailrace.DataLossError as loss:
+                print(loss, file=sys.stderr)  # The next transaction goes on after the gap.
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """The torture run's exactly-once pipeline: three processes that copy one topic to another.
 
-Run as a module, this is one of those processes. It aborts some transactions on purpose.
+Run as a module, this is one of those processes. It aborts some transactions on purpose. The first
+is a static member.
 """
 
 import contextlib
@@ -34,7 +35,12 @@ def transform(url: str, name: str, seed: int) -> None:
             url, transactional_id=name, transaction_timeout=_TRANSACTION_SECONDS
         ) as producer,
         tailrace.Consumer(
-            url, SOURCE, group=GROUP, session_timeout=_SESSION_SECONDS, timeout=60
+            url,
+            SOURCE,
+            group=GROUP,
+            member_id=name if name.endswith("0") else None,
+            session_timeout=_SESSION_SECONDS,
+            timeout=60,
         ) as consumer,
     ):
         while os.getppid() == parent:

@@ -22,6 +22,7 @@ from tailrace._values import (
 )
 
 VERSION = 1
+MAX_REJOINS = 16
 DEFAULT_URL = "tcp://127.0.0.1:5570"
 
 Payload = bytes | bytearray | memoryview
@@ -256,6 +257,8 @@ class Heartbeat(Body, tag="heartbeat"):
     max_poll_interval_ms: Natural
     releasing: Annotated[list[Part], _FEW] = []
     """What it still holds beyond that assignment."""
+    rejoins: Annotated[list[Natural], Meta(max_length=MAX_REJOINS)] = []
+    """The instances that this consumer was before. With any, it takes over from no other."""
     max_wait_ms: Annotated[int, Meta(ge=0, le=_limits.MAX_FETCH_WAIT_MS)] = 0
 
 
@@ -290,6 +293,8 @@ class Commit(Body, tag="commit"):
     """Rises with each commit of the member, so that a late one cannot undo a later one."""
     producer: ProducerId | None = None
     """If set, the offsets count only once that transaction commits."""
+    expected: Annotated[list[Natural | None], _FEW] | None = None
+    """If set, the group's offset in each part must still be this, or else nothing is committed."""
 
 
 class GetCommits(Body, tag="get_commits"):

@@ -57,7 +57,7 @@ def consume(
     """
     if follow and until is not None:
         raise click.UsageError("--follow never stops, so it cannot go with --until")
-    options.connect(target)
+    admin = options.connect(target)
     if group is not None:  # So that it leaves the group, and the others need not wait for it.
         signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     gaps: list[tailrace.Gap] = []
@@ -79,9 +79,14 @@ def consume(
     ) as consumer:
         stop = "latest" if until is None else until
         ends = None if follow else consumer._driver.run(consumer._core.ends(stop))
+        if group is not None and not (follow or partitions):
+            total, held = len(admin.describe_topic(topic).partitions), len(consumer.assignment())
+            if held < total:
+                say(f"Other members of {group} hold {total - held} of the {total} partitions.")
         for chunk in consumer._chunks(ends):
             _write(encode_lines(chunk) if form == "json" else _text(chunk))
             if group is not None:
+                consumer._call_back()  # A gap is told of before it is committed.
                 _commit(consumer)
         if group is not None:
             _commit(consumer)

@@ -367,10 +367,13 @@ class ConsumerCore:
             self._rewind(cursor)
             raise
         self._chunk, self._unhanded = chunk, iter(chunk)
+        follows_on = cursor.skipped.stop == cursor.offset
+        first_skipped = cursor.skipped.start if follows_on else cursor.offset
         cursor.offset, cursor.epoch = self._unpacker.offset, epoch
         if self._unpacker.finished:
             self._unpacker = None
             self._pass(cursor)
+        cursor.skipped = range(chunk[-1].offset + 1 if chunk else first_skipped, cursor.offset)
 
     def _pass(self, cursor: Cursor) -> None:
         """Move the cursor past its first piece, and to the back of the line."""

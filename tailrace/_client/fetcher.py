@@ -44,6 +44,8 @@ class Cursor:
         """Its group does not let this consumer read it now."""
         self.pieces: deque[Piece] = deque()
         self.generation = 0
+        self.skipped = range(0)
+        """The offsets after the last record that was decoded, which hold none for this reader."""
         self.move(offset)
 
     @property
@@ -60,6 +62,8 @@ class Cursor:
         """After the last record that was decoded."""
         self.fetch_offset, self.fetch_epoch = offset, epoch
         """After the last piece."""
+        if offset != self.skipped.stop:
+            self.skipped = range(offset, offset)
         self.pieces.clear()
         self.generation += 1
         """Rises with every move and every piece, which makes earlier requests stale."""

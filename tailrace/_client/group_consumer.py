@@ -19,7 +19,9 @@ from tailrace._errors import (
     ClosedError,
     FencedError,
     InvalidArgumentError,
+    LogRewoundError,
     RebalancedError,
+    TailraceError,
     WaitTimeoutError,
 )
 from tailrace._values import Gap, Record, Start
@@ -38,10 +40,21 @@ class _Holding:
         self.anchor = place
         """The offset and epoch that an abort goes back to: of the last commit, or a later seek."""
         self.committed = committed
-        self.in_doubt: int | None = None
-        """The offset in a transaction that may have committed. Until that is known, it rests."""
+        self.in_doubt = False
+        """A transaction with its offset may have committed. Until that is known, it rests."""
         self.announced = False
         """`on_revoke` has been told that it goes."""
+        self.greeted = False
+        """`on_assign` has been told that it came, and has returned."""
+        self.lowest_offset = place[0]
+        """A record below this was handed out under an earlier holding."""
+        self.reported_offset = 0
+        """Losses below this have been raised. An abort must not make that happen for ever."""
+
+
+def _note_greeted(holdings: list[_Holding]) -> None:
+    for holding in holdings:
+        holding.greeted = True
 
 
 class GroupConsumerCore(ConsumerCore):
@@ -158,7 +171,7 @@ class GroupConsumerCore(ConsumerCore):
         unplaced = []
         for cursor in wanted:
             holding = self._holdings.get(cursor)
-            if holding is None or holding.in_doubt is not None:
+            if holding is None or holding.in_doubt:
                 unplaced.append(cursor)
             elif holding.announced and not self.calls:  # It came back, after `on_revoke`.
                 self._let_go(cursor)
@@ -228,13 +241,23 @@ class GroupConsumerCore(ConsumerCore):
             self._attend_at = min(self._attend_at, self._session.clock() + _PENDING_SECONDS)
         for cursor in cursors:
             found, holding = commits.get(cursor.slot), self._holdings.get(cursor)
-            if holding is None or (found and found[0] == holding.in_doubt):
-                holding = _Holding(found or (starts[cursor], 0), found[0] if found else None)
-            self._holdings[cursor], holding.in_doubt, cursor.withheld = holding, None, False
+            if holding is None:
+                holding = _Holding(found or (starts[cursor], 0), None)
+                if not found and self._starts[cursor] != "earliest":  # "latest" must not move on.
+                    self._starts[cursor] = starts[cursor]
+            elif found and found[0] != holding.committed:
+                holding.anchor = found
+            holding.committed = found[0] if found else None
+            self._holdings[cursor], holding.in_doubt, cursor.withheld = holding, False, False
             self._move(cursor, *holding.anchor)
         if self._membership:
             self._membership.held.update(cursor.slot for cursor in new)
         self._tell(self._group.on_assign, new)
+        greet = functools.partial(_note_greeted, [self._holdings[cursor] for cursor in new])
+        if self._group.on_assign and new:
+            self.calls.append(greet)
+        else:
+            greet()
 
     def _withhold(self, cursor: Cursor, withheld: bool) -> None:
         if cursor.withheld != withheld:
@@ -273,13 +296,31 @@ class GroupConsumerCore(ConsumerCore):
 
     def is_loss(self, gap: Gap) -> bool:
         holding = self._holdings[self._cursors[gap.topic, gap.partition]]
-        return super().is_loss(gap) or (gap.reason == "trimmed" and holding.committed is not None)
+        unread = holding.committed is not None and gap.last_offset >= holding.committed
+        return super().is_loss(gap) or (gap.reason == "trimmed" and unread)
+
+    def _report(self, event: Gap | TailraceError) -> None:
+        if isinstance(event, Gap | LogRewoundError):
+            cursor = self._cursors[event.topic, event.partition]
+            holding = self._holdings[cursor]
+            if isinstance(event, LogRewoundError):
+                holding.lowest_offset = min(holding.lowest_offset, cursor.offset)
+                holding.reported_offset = min(holding.reported_offset, cursor.offset)
+                if holding.anchor[0] >= cursor.offset:
+                    holding.anchor = cursor.offset, cursor.epoch
+            elif not self._options.on_gap:
+                if event.last_offset < holding.reported_offset:
+                    return
+                holding.reported_offset = cursor.offset
+        super()._report(event)
 
     def seek(self, topic: str, partition: int, start: Start) -> Script[None]:
         yield from super().seek(topic, partition, start)
         cursor = self._cursor(topic, partition)
-        if not self._in_transaction:
-            self._holdings[cursor].anchor = cursor.offset, cursor.epoch
+        holding = self._holdings[cursor]
+        holding.lowest_offset = min(holding.lowest_offset, cursor.offset)
+        if not (self._in_transaction and holding.greeted):  # No abort calls `on_assign` again.
+            holding.anchor, holding.reported_offset = (cursor.offset, cursor.epoch), 0
 
     def ends(self, until: Start = "latest") -> Script[Ends]:
         """First waits, up to the time-out, for the partitions that are on their way here."""
@@ -307,7 +348,11 @@ class GroupConsumerCore(ConsumerCore):
     # Committing
 
     def commit(self, offsets: Offsets) -> Script[None]:
-        request = self._request(self._positions() if offsets is None else self._exact(offsets))
+        places = self._positions() if offsets is None else self._exact(offsets)
+        for cursor, offset in places.items():
+            if offset > cursor.offset:  # Past the end, it would stop every later member.
+                yield from self._resolve([cursor], offset)
+        request = self._request(places)
         if request and self._in_transaction:
             raise InvalidArgumentError("the consumer is in a transaction, which commits for it")
         if request:
@@ -325,13 +370,12 @@ class GroupConsumerCore(ConsumerCore):
         return {
             cursor: position
             for cursor, holding in self._holdings.items()
-            if holding.in_doubt is None
-            and (position := self._position(cursor)) != holding.committed
+            if not holding.in_doubt and (position := self._position(cursor)) != holding.committed
         }
 
     def _exact(self, offsets: Offsets) -> dict[Cursor, int]:
         if isinstance(offsets, Record):
-            offsets = {(offsets.topic, offsets.partition): offsets.offset + 1}
+            offsets = {(offsets.topic, offsets.partition): self._after(offsets)}
         if not isinstance(offsets, Mapping):
             raise InvalidArgumentError(
                 f"commit takes a record, or {{(topic, partition): offset}}; not {type(offsets)}"
@@ -347,6 +391,18 @@ class GroupConsumerCore(ConsumerCore):
                 raise self._lost(cursor)
             exact[cursor] = arguments.whole_number("an offset", offset)
         return exact
+
+    def _after(self, record: Record) -> int:
+        """With any markers that follow it, whose trimming would else pass for a loss."""
+        cursor, offset = self._cursors.get((record.topic, record.partition)), record.offset + 1
+        if cursor is None or cursor not in self._holdings:
+            return offset
+        if self._membership and offset < self._holdings[cursor].lowest_offset:
+            raise RebalancedError(
+                f"group {self._group.name!r} has passed offset {record.offset} of partition "
+                f"{cursor.partition} of topic {cursor.topic!r} while another member held it"
+            )
+        return cursor.skipped.stop if offset == cursor.skipped.start else offset
 
     def _lost(self, cursor: Cursor) -> RebalancedError:
         return RebalancedError(
@@ -383,19 +439,22 @@ class GroupConsumerCore(ConsumerCore):
     def transaction_offsets(self) -> wire.Commit | None:
         if self._forfeited:
             raise self._lost(self._forfeited)
-        self._offered = self._request(self._positions())
+        places = self._positions()
+        self._offered = self._request(places)
+        if self._offered and not self._membership:  # Nothing else would fence this consumer.
+            self._offered.expected = [self._holdings[cursor].committed for cursor in places]
         return self._offered
 
     def end_transaction(self, committed: bool) -> None:
         """Unless it is known to have committed, go back, and ask the group what became of it."""
-        offered = {part.slot: part.offset for part in self._offered.parts} if self._offered else {}
+        offered = {part.slot for part in self._offered.parts} if self._offered else set()
         if committed and self._offered:
             self._note_committed(self._offered, self._holdings)
         for cursor, holding in self._holdings.items():
             if not committed and self._has_progress(cursor):
                 self._move(cursor, *holding.anchor)
             if not committed and cursor.slot in offered:
-                holding.in_doubt = offered[cursor.slot]
+                holding.in_doubt = True
                 self._withhold(cursor, True)
             if cursor.withheld:
                 self._attend_at = 0.0

@@ -8,6 +8,7 @@ import functools
 import math
 import os
 import socket
+from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -95,9 +96,13 @@ class Membership:
         """The one whose answer counts."""
         self._retry_at = 0.0
         self._failures = 0
+        self._instances: deque[int] = deque(maxlen=wire.MAX_REJOINS)
+        """Its latest ones, from the first that the group took."""
 
     def join(self) -> None:
         instance = random_id()
+        if self._instances:
+            self._instances.append(instance)
         name = f"{socket.gethostname()}-{os.getpid()}-{instance % 2**32:08x}"
         self.member = wire.Member(self._options.member_id or name, instance)
         self.polled_at, self.last_error = self._session.clock(), None
@@ -151,6 +156,7 @@ class Membership:
             options.session_timeout_ms,
             options.max_poll_interval_ms,
             [wire.Part(*slot) for slot in self.held - self.assigned],
+            [] if member.generation else list(self._instances),
             math.ceil(wait * 1000),
         )
         on_reply = functools.partial(self._on_reply, heartbeat, now)
@@ -166,6 +172,8 @@ class Membership:
         if not isinstance(reply, wire.Assignment):
             self._on_failure(asked.member, as_error(reply))
             return
+        if not self._instances:
+            self._instances.append(asked.member.instance)
         self.leased_until = sent_at + self._options.session_timeout_ms / 1000
         self.settled, self.catalog_version = reply.settled, reply.catalog_version
         self._failures, self.last_error, self.heard_at = 0, None, self._session.clock()

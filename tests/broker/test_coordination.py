@@ -103,8 +103,9 @@ def test_a_commit_carries_its_epoch_so_a_fork_is_reported_to_the_next_member(ser
     (path,) = served.data.glob("topics/t/0/*.log")
     os.truncate(path, batch_spans(path)[0][1])
     produce(url := serve(*options).url, "t", [b"new"] * 3)
-    with tailrace.Consumer(url, "t", group="g") as consumer:
-        with pytest.raises(tailrace.LogRewoundError):
+    producer = tailrace.Producer(url, transactional_id="x")
+    with producer, tailrace.Consumer(url, "t", group="g") as consumer:
+        with pytest.raises(tailrace.LogRewoundError), producer.transaction(consumer):
             consumer.poll()
         assert [record.offset for record in consumer.poll()] == [1, 2, 3]
 

@@ -7,6 +7,7 @@ import pytest
 import tailrace
 from tailrace import _wire as wire
 from tailrace._errors import OutOfSequenceError
+from tailrace._records import layout
 from tests.support import producer_batch
 from tests.workers.log import flip
 from workers.partitions import producers, snapshots
@@ -81,6 +82,9 @@ def test_past_the_limit_no_producer_that_may_be_retrying_is_forgotten(open_log, 
         send(log, 3, 0)
     clock.seconds += 60
     assert (send(log, 3, 0), send(log, 2, 0)) == (2, 1)
+    log.partition().producers.admit(wire.ProducerId(4, 0))
+    with pytest.raises(tailrace.LimitExceededError):
+        send(log, 4, 0, transactional=True)
 
 
 def test_transactions_are_synced_though_flush_is_relaxed(open_log, syncs):
@@ -132,3 +136,19 @@ def test_committed_reads_equal_a_model_whatever_happens_to_the_derived_files(
             start = dice.randint(log.partition().start_offset, log.partition().released_offset)
             expected = [entry for entry in sorted(committed) if start <= entry[0] < stable]
             assert log.read(start, dice.choice([1, 1 << 20])) == expected
+
+
+def test_compaction_keeps_the_marker_that_a_damaged_segment_needs(open_log):
+    log, producer = open_log(cleanup_policy="compact", segment_bytes=400), wire.ProducerId(1, 0)
+    log.partition().producers.admit(producer)
+    send(log, 1, 0, transactional=True, value=b"committed")
+    log.append([[bytes(220), b"damaged"]])
+    log.partition().end_transaction(producer, commit=True)
+    log.append([[b"after", b"other"]])
+    log.stop()
+    flip(log.files()[0], 200)
+    log.open()
+    with pytest.raises(tailrace.StorageError):
+        log.compact()
+    first_batch = layout.read_header(log.files()[1].read_bytes())
+    assert first_batch.attributes & layout.CONTROL

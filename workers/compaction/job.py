@@ -89,7 +89,10 @@ class Compaction:
         expired = min(expired, end_offset)
         tombstones = 0
         for group in self._groups():
-            tombstones += await self._rewrite(group, expired)
+            # A damaged segment may have batches that still need the markers after it.
+            after_damage = group[0].segment.info.base_offset >= end_offset
+            if not (after_damage and any(source.transactional for source in group)):
+                tombstones += await self._rewrite(group, expired)
         times = [each for each in manifest.tombstones if each[0] > expired]
         if tombstones and end_offset > max(expired, *(offset for offset, _ in times), 0):
             times = [*times[: _MAX_TOMBSTONE_TIMES - 1], (end_offset, now_ms())]
@@ -98,7 +101,7 @@ class Compaction:
         if damaged:
             raise StorageError(
                 f"segment {damaged[0].stem} of {partition} is damaged, so it was not compacted, "
-                "and later tombstones stay; delete_records past it ends that"
+                "and later tombstones and transactions stay; delete_records past it ends that"
             )
 
     def _check_wanted(self) -> None:

@@ -157,7 +157,8 @@ class GroupCoordinator:
         claimed, key = request.member, MemberKey(request.group, request.member.id)
         old = self._find(request.group, claimed.id)
         known = (old.state.instance, old.state.replaced) if old else ()
-        if not claimed.generation and claimed.instance not in known:
+        was_replaced = old and request.rejoins and old.state.instance not in request.rejoins
+        if not claimed.generation and claimed.instance not in known and not was_replaced:
             self._record([(key, self._joined(request, old))], now)
         member = self._member(request.group, claimed)
         member.heard_at = now
@@ -223,6 +224,13 @@ class GroupCoordinator:
             self._check_empty(name)
             self._check_room_for(name)
         known = self.offsets.committed.get(name, {})
+        if request.expected is not None:
+            found = [known[p.slot][0].offset if p.slot in known else None for p in request.parts]
+            contested = self.offsets.pending(
+                name, request.producer.id if request.producer else None
+            )
+            if found != request.expected or any(p.slot in contested for p in request.parts):
+                raise RebalancedError(f"another consumer has moved the offsets of group {name!r}")
         if added := sum(part.slot not in known for part in request.parts):
             _check_limit(len(self.offsets) + added, MAX_OFFSETS, "offsets at one coordinator")
         instance = claimed.instance if claimed else None

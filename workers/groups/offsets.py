@@ -41,8 +41,9 @@ class Offsets:
             if commit:
                 self.put(key, value, at, None)
 
-    def pending(self, group: str) -> set[Slot]:
-        return {key.slot for keys in self._pending.values() for key in keys if key.group == group}
+    def pending(self, group: str, but_producer_id: int | None = None) -> set[Slot]:
+        others = (keys for each, keys in self._pending.items() if each != but_producer_id)
+        return {key.slot for keys in others for key in keys if key.group == group}
 
     def is_superseded(self, key: OffsetKey, value: Committed) -> bool:
         """Whether the same member has made a later commit there."""

@@ -65,6 +65,8 @@ class Producers:
         state = self.known.get(producer_id, _UNKNOWN)
         if epoch < state.epoch:
             raise _too_late()
+        if state is _UNKNOWN:  # A coordinator's own batch, which has no sequence, is never refused.
+            self._make_room(now_ms, or_refuse=header.base_sequence != NULL)
         if header.attributes & TRANSACTIONAL or producer_id in self.transactions:
             if header.attributes & CONTROL:
                 return None
@@ -75,16 +77,14 @@ class Producers:
             begun = producer_id in self.transactions and state.epoch == epoch
             if not begun and self._admitted.get(producer_id) != epoch:
                 raise NotEnlistedError("the partition is not enlisted in the transaction")
-        elif state is _UNKNOWN:
-            self._make_room(now_ms)
-        if header.base_sequence == NULL:  # Only a coordinator's own batches have none.
+        if header.base_sequence == NULL:
             return None
         return _place(header, state.runs if epoch == state.epoch else (), oldest)
 
-    def _make_room(self, now_ms: int) -> None:
+    def _make_room(self, now_ms: int, *, or_refuse: bool) -> None:
         if len(self.known) >= MAX_PRODUCERS:
             self.expire(now_ms - SAFE_SILENCE_MS, len(self.known) - MAX_PRODUCERS + 1)
-        if len(self.known) >= MAX_PRODUCERS:
+        if or_refuse and len(self.known) >= MAX_PRODUCERS:
             raise LimitExceededError(
                 f"{MAX_PRODUCERS:,} producers have written to the partition in the last "
                 f"{SAFE_SILENCE_MS // 1000} s, which is the limit; keep a producer and use it again"
