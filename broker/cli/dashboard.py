@@ -13,9 +13,11 @@ from broker.cli.activity import Activity
 from broker.cli.output import printable
 from tailrace._limits import format_bytes
 
-_BARS = "▁▂▃▄▅▆▇█"
+_BARS = "▁▂▃▄▅▆▇"
+"""Without the full block, which would touch the row above."""
 _HISTORY = 40
 _SHORTEST_SPARKLINE = 8
+_NAME_COLUMNS = 30
 _OTHER_COLUMNS = 72
 _FRAME_LINES = 11
 """Of the heading, and of the three tables' heads."""
@@ -48,10 +50,17 @@ def _alarm(text: object, when: object) -> Text:
 
 def _table(heads: Sequence[str], names: int, rows: list[_Row], room: int) -> Table:
     """The first `names` columns are text, the last is a sparkline, and the rest are figures."""
-    table = Table(box=box.SIMPLE_HEAD, expand=True, pad_edge=False, show_edge=False)
+    table = Table(
+        box=box.SIMPLE_HEAD, expand=True, padding=(0, 1, 0, 0), pad_edge=False, show_edge=False
+    )
     for n, head in enumerate(heads):
-        side = "left" if n < names else "right"
-        table.add_column(head, justify=side, no_wrap=True, ratio=1 if n == 0 else None)  # type: ignore[arg-type]
+        table.add_column(
+            head,
+            justify="left" if n < names else "right",
+            max_width=_NAME_COLUMNS if n < names - 1 else None,
+            no_wrap=True,
+            ratio=1 if n == names - 1 else None,
+        )
     table.columns[-1].style = "cyan"
     shown = rows if len(rows) <= room else rows[: max(0, room - 1)]
     for row in shown:
@@ -89,7 +98,7 @@ class Dashboard:
         for_groups = min(
             len(groups), max((room - for_workers) // 2, room - for_workers - len(topics))
         )
-        of_topic = "topic", "in/s", "bytes in/s", "bytes out/s", "size", "problems", "records in"
+        of_topic = "topic", "records/s", "in/s", "out/s", "size", "problems", ""
         of_worker = "worker", "state", "restarts", "acks/s", "ack p99", "sync p99", "cpu", ""
         return Group(
             self._heading(),

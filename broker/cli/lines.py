@@ -34,17 +34,27 @@ def cleaned(line: bytes) -> bytes:
     return line.removeprefix(codecs.BOM_UTF8).removesuffix(b"\r")
 
 
+_Test = Callable[[list[bytes]], bool]
+_KEPT = "which the records keep; --clean drops them"
+_CLEANED: dict[str, _Test] = {
+    f"a byte order mark, {_KEPT}": lambda lines: lines[0].startswith(codecs.BOM_UTF8),
+    f"carriage returns (CRLF), {_KEPT}": lambda lines: lines[0].endswith(b"\r"),
+    f"blank lines, {_KEPT}": lambda lines: not all(lines),
+}
+_NEVER_CLEANED: dict[str, _Test] = {
+    "carriage returns inside a line; only a line feed ends a record": (
+        lambda lines: b"\r" in lines[0][:-1]
+    )
+}
+
+
 class Quirks:
     """Says, once each, what is stored although it may be only an editor's doing."""
 
-    def __init__(self) -> None:
-        self._left: dict[str, Callable[[list[bytes]], bool]] = {
-            "a byte order mark": lambda lines: lines[0].startswith(codecs.BOM_UTF8),
-            "carriage returns (CRLF)": lambda lines: lines[0].endswith(b"\r"),
-            "blank lines": lambda lines: not all(lines),
-        }
+    def __init__(self, *, clean: bool) -> None:
+        self._left = _NEVER_CLEANED | ({} if clean else _CLEANED)
 
     def mention(self, lines: list[bytes]) -> None:
         for name in [name for name, found_in in self._left.items() if found_in(lines)]:
             del self._left[name]
-            say(f"Note: the input has {name}, which the records keep; --clean drops them.")
+            say(f"Note: the input has {name}.")

@@ -54,16 +54,15 @@ def produce(
         target.url, compression=compression, delivery_timeout=_DELIVERY_SECONDS, **target.keys
     )
     sender = _Sender(producer, topic, None if key is None else os.fsencode(key), partition)
-    quirks, started = Quirks(), time.monotonic()
+    quirks, started = Quirks(clean=clean), time.monotonic()
     with producer, _progress(file) as on_read:
         for lines in read_lines(file, on_read):
             if form == "json":
                 sender.send_json(lines)
-            elif clean:
-                sender.send_text([line for line in map(cleaned, lines) if line.strip()], len(lines))
             else:
                 quirks.mention(lines)
-                sender.send_text(lines, len(lines))
+                kept = [line for line in map(cleaned, lines) if line.strip()] if clean else lines
+                sender.send_text(kept, len(lines))
         sender.confirm(wait=True)
     say(f"Produced {sender.records:,} records to {topic} in {time.monotonic() - started:.2f} s")
 

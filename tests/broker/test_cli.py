@@ -267,3 +267,7 @@ def test_produce_stores_everything_though_nobody_reads_its_messages(url, topic):
     assert subprocess.run(command, input=b"a\r\n\nb\n", stderr=stderr, timeout=100).returncode == 0
     os.close(stderr)
     assert len(values(url, topic)) == 3
+
+
+def test_lines_that_end_in_a_carriage_return_alone_get_a_note_even_when_cleaned(url, topic):
+    assert b"inside a line" in cli("produce", topic, "--clean", url=url, input=b"a\rb\r").stderr

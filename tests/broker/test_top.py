@@ -44,9 +44,9 @@ def test_the_p99_is_of_the_last_interval_alone():
 
 def test_a_sparkline_starts_from_zero():
     assert (sparkline([0, 0.01, 3, 7]), sparkline([0, 0]), sparkline([0.5], 1)) == (
-        "▁▂▄█",
+        "▁▂▄▇",
         "▁▁",
-        "▅",
+        "▄",
     )
 
 
@@ -91,7 +91,7 @@ def test_top_follows_a_broker_through_its_absence_on_a_terminal_and_quits_cleanl
         [TAILRACE, "top", "--url", broker.url], stdin=theirs, stdout=theirs, env=env
     )
     try:
-        until("██")
+        until("▇▇")
         broker.kill()
         until("no answer from a broker")
         produce(serve("--workers", 2, listen=broker.url).url, "fresh", [b"v"])
