@@ -6,7 +6,7 @@ import random
 
 import msgspec
 
-from tailrace._errors import DiskFullError
+from tailrace._errors import DiskFullError, FencedError
 
 
 class World:
@@ -40,15 +40,19 @@ class MemoryLog:
     """Holds entries as they are stored: as JSON."""
 
     def __init__(self, world, key, value):
-        self._world, self._kind = world, tuple[key, value | None]
+        self._world, self._decode = world, msgspec.json.Decoder(tuple[key, value | None]).decode
         self._entries, self._synced, self._waiting = [], 0, []
+        self.markers, self._synced_markers = {}, 0
+        """Whether each ended transaction committed, by producer id. Each has an id of its own."""
         world.every(0.02, self._sync)
 
     def append(self, entries, producer=None):
-        assert producer is None
+        producer_id = producer.id if producer else None
+        if producer_id in self.markers:
+            raise FencedError("the transaction has ended")
         if self._world.chance(0.02):
             raise DiskFullError("full")
-        self._entries += map(msgspec.json.encode, entries)
+        self._entries += [(msgspec.json.encode(entry), producer_id) for entry in entries]
         return len(self._entries) - len(entries)
 
     def when_durable(self, action):
@@ -56,18 +60,22 @@ class MemoryLog:
 
     def _sync(self):
         waiting, self._waiting, self._synced = self._waiting, [], len(self._entries)
+        self._synced_markers = len(self.markers)
         for action in waiting:
             action()
 
     def crash(self):
-        """Return what a restart loads: (key, value, offset), perhaps compacted."""
+        """Return what a restart loads, perhaps compacted: (key, value, offset, open producer)."""
         del self._entries[self._synced :]
+        self.markers = dict(itertools.islice(self.markers.items(), self._synced_markers))
         self._waiting = []
-        loaded = [
-            (*msgspec.json.decode(entry, type=self._kind), offset)
-            for offset, entry in enumerate(self._entries)
-        ]
+        stable, rest = [], []
+        for offset, (entry, producer_id) in enumerate(self._entries):
+            if self.markers.get(producer_id, True):
+                open_in = None if producer_id in self.markers else producer_id
+                loaded = (*self._decode(entry), offset, open_in)
+                (stable if open_in is None and not rest else rest).append(loaded)
         if self._world.dice.random() < 0.5:
-            return loaded
-        latest = {entry[0]: entry for entry in loaded}.values()
-        return sorted((entry for entry in latest if entry[1]), key=lambda entry: entry[2])
+            return stable + rest
+        latest = {entry[0]: entry for entry in stable}.values()
+        return sorted((entry for entry in latest if entry[1]), key=lambda entry: entry[2]) + rest

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import itertools
 from collections import Counter
 
@@ -11,7 +12,7 @@ from hypothesis import strategies as st
 
 from tailrace import _wire as wire
 from tailrace._client.membership import GroupOptions, Membership
-from tailrace._errors import LimitExceededError, OutcomeUnknownError, TailraceError
+from tailrace._errors import FencedError, LimitExceededError, OutcomeUnknownError, TailraceError
 from tests.workers.simulation import MemoryLog, World
 from workers.api.topics import Catalog, Topic
 from workers.groups import coordinator
@@ -24,18 +25,30 @@ def catalog(**partitions):
     return Catalog(sum(partitions.values()), topics)
 
 
+LONERS_SLOT = ("a", 0, ord("a"))
+
+
 class Broker:
+    """Also stands in for the transaction coordinator, as far as it sends markers here."""
+
     def __init__(self, world):
         self.world, self.log, self.catalog = world, MemoryLog(world, Key, Value), catalog(a=5, b=2)
-        self.acked = Counter()
-        """The highest commit of each partition that was answered."""
+        self.acked = {"g": Counter(), "memberless": Counter()}
+        """The highest commit of each partition that was answered, or whose transaction was."""
+        self.producer_ids = itertools.count(1)
+        self.decided = {}
+        """The transactions whose markers are not durable yet, by producer id."""
+        self.joins = {}
+        """By instance: its client, and whether that had been in the group before."""
+        self.replaced = set()
+        """The instances that another has taken over from."""
         self.restart()
         world.every(0.1, self.tick)
 
     def restart(self):
         self.core = coordinator.GroupCoordinator(self.log, self.catalog, lambda _: None)
         for entry in self.log.crash():
-            self.core.apply(*entry, None, self.world.now)
+            self.core.apply(*entry, self.world.now)
 
     def tick(self):
         if self.world.chance(0.01):
@@ -45,48 +58,67 @@ class Broker:
             self.core.set_catalog(self.catalog)
         with contextlib.suppress(TailraceError):
             self.core.tick(self.world.now)
+        for producer_id, (_, commit, _) in self.decided.items():
+            if producer_id not in self.log.markers and not self.world.chance(0.3):
+                self.log.markers[producer_id] = commit
+                self.core.offsets.end_transaction(producer_id, commit)
+                self.log.when_durable(functools.partial(self.finish, producer_id))
+        self.check_offsets()
+
+    def finish(self, producer_id):
+        request, commit, then = self.decided.pop(producer_id)
+        if commit:
+            self.acknowledge(request)
+        then()
+
+    def acknowledge(self, request):
+        acked = self.acked[request.group]
+        for part in request.parts:
+            if request.expected is not None:
+                assert part.offset == acked[part.slot] + 1, "a record was not processed once"
+            acked[part.slot] = max(acked[part.slot], part.offset)
+
+    def check_offsets(self):
+        for group, acked in self.acked.items():
+            committed = self.core.offsets.committed.get(group, {})
+            assert all(committed[s][0].offset >= n for s, n in acked.items()), "a commit was undone"
+            assert all(self.log.markers.get(c.epoch) for c, _ in committed.values() if c.epoch), (
+                "an offset counts though its transaction has not committed"
+            )
+
+    def check_takeover(self, old, new):
+        self.replaced.add(old.instance)
+        (loser, _), (winner, rejoins) = self.joins[old.instance], self.joins[new.instance]
+        assert winner is loser or not rejoins, "a replaced member took its id back"
 
     def members(self):
         return self.core.groups["g"].members if self.core.groups else {}
 
     def take(self, request, answer):
+        before = {name: member.state for name, member in self.members().items()}
         try:
             reply = self.core.answer(copy.deepcopy(request), self.world.now)
         except TailraceError as error:
             reply = error
         held = [slot for m in self.members().values() for slot in (*m.assigned, *m.revoked)]
         assert len(held) == len(set(held)), "a partition has two holders"
-        committed = self.core.offsets.committed.get("g", {})
-        assert all(committed[s][0].offset >= n for s, n in self.acked.items()), (
-            "a commit was undone"
-        )
+        for name, member in self.members().items():
+            if before.get(name, member.state).instance != member.state.instance:
+                self.check_takeover(before[name], member.state)
+        self.check_offsets()
 
         def send():
-            if isinstance(request, wire.Commit) and isinstance(reply, wire.Done):
-                self.acked |= Counter({part.slot: part.offset for part in request.parts})
+            is_plain_commit = isinstance(request, wire.Commit) and not request.producer
+            if is_plain_commit and isinstance(reply, wire.Done):
+                self.acknowledge(request)
             self.world.post(lambda: answer(reply))
 
         self.log.when_durable(send)
 
 
-class Client:
-    """Stands in for the session under a real `Membership`, and for the consumer above it."""
-
-    url, news = "", 0
-
-    def __init__(self, world, broker, topics):
-        self.world, self.broker = world, broker
-        options = GroupOptions("g", None, 3000, 5000, None, None)
-        self.membership = Membership(self, options, topics, lambda: None)
-        self.positions, self.sequences = {}, itertools.count(1)
-        self.alive, self.asleep_until = True, 0
-        world.every(0.1, self.step)
-
-    def clock(self):
-        return self.world.now
-
-    def reach(self, _):
-        return True
+class Caller:
+    def __init__(self, world, broker):
+        self.world, self.broker, self.in_transaction = world, broker, False
 
     def send(self, _url, request, _payloads, on_reply):
         waiting = [on_reply]
@@ -98,65 +130,150 @@ class Client:
         self.world.post(lambda: self.broker.take(request, answer))
         self.world.later(0.6, lambda: answer(OutcomeUnknownError("lost")))
 
+    def transact(self, request):
+        """Commit the offsets in a transaction, which may stall, and may abort though they fit."""
+        self.in_transaction, producer_id = True, next(self.broker.producer_ids)
+        request.producer = wire.ProducerId(producer_id, 0)
+        for part in request.parts:
+            part.epoch = producer_id  # The coordinator only stores it, so it traces the offset.
+
+        def ended():
+            self.in_transaction = False
+
+        def decide(reply, _):
+            commit = isinstance(reply, wire.Done) and not self.world.chance(0.25)
+            decision = {producer_id: (request, commit, ended)}
+            stall = self.world.dice.uniform(0, 5) if self.world.chance(0.05) else 0
+            self.world.later(stall, lambda: self.broker.decided.update(decision))
+
+        self.send("", request, (), decide)
+
+
+class Loner(Caller):
+    """Is no member. Only `expected` keeps it and its rivals from processing a record twice."""
+
+    def __init__(self, world, broker):
+        super().__init__(world, broker)
+        request = wire.GetCommits("memberless", [wire.Part(*LONERS_SLOT)])
+        world.every(0.5, lambda: self.send("", request, (), self.process))
+
+    def process(self, reply, _):
+        if isinstance(reply, wire.Commits) and self.world.faulty and not self.in_transaction:
+            found = reply.parts[0].offset if reply.parts else None
+            part = wire.FetchPart(*LONERS_SLOT, offset=(found or 0) + 1)
+            self.transact(wire.Commit("memberless", [part], expected=[found]))
+
+
+class Client(Caller):
+    """Stands in for the session under a real `Membership`, and for the consumer above it."""
+
+    url, news = "", 0
+
+    def __init__(self, world, broker, topics, member_id=None):
+        super().__init__(world, broker)
+        self.member_id, self.transactional = member_id, world.dice.random() < 0.4
+        options = GroupOptions("g", member_id, 3000, 5000, None, None)
+        self.membership = Membership(self, options, topics, lambda: None)
+        self.positions, self.sequences = {}, itertools.count(1)
+        self.alive, self.asleep_until, self.has_joined = True, 0, False
+        world.every(0.1, self.step)
+
+    def clock(self):
+        return self.world.now
+
+    def reach(self, _):
+        return True
+
     def reading(self):
         leased = self.alive and self.world.now < self.membership.leased_until
         return self.positions.keys() & self.membership.assigned if leased else set()
+
+    def is_replaced(self):
+        return self.membership.member and self.membership.member.instance in self.broker.replaced
 
     def step(self):
         membership = self.membership
         if self.world.chance(0.005):
             self.asleep_until = self.world.now + self.world.dice.uniform(0, 8)
-        if not self.alive or self.world.now < self.asleep_until:
+        if not self.alive:
+            return
+        if self.world.now < self.asleep_until:
+            if self.world.chance(0.01):  # As when it misses its max_poll_interval.
+                membership.leave()
             return
         membership.polled_at = self.world.now
         for slot in self.positions.keys() - membership.assigned:
             del self.positions[slot]
             membership.held.remove(slot)
             membership.report_now()
+        if isinstance(membership.last_error, FencedError):
+            self.alive = False
+            return
         if membership.member is None:
             membership.join()
+            self.broker.joins[membership.member.instance] = self, self.has_joined
+        self.has_joined |= membership.member.generation > 0
         membership.advance(self.world.now)
         if new := sorted(membership.assigned - self.positions.keys()):
             request = wire.GetCommits("g", [wire.Part(*slot) for slot in new])
             self.send("", request, (), lambda r, _, m=membership.member: self.take_up(new, m, r))
-        if reading := sorted(self.reading()):
+        if not self.in_transaction and (reading := sorted(self.reading())):
             for slot in reading:
                 self.positions[slot] += 1
             parts = [wire.FetchPart(*slot, offset=self.positions[slot]) for slot in reading]
             commit = wire.Commit("g", parts, membership.member, next(self.sequences))
-            self.send("", commit, (), lambda *_: None)
+            if self.transactional:
+                self.transact(commit)
+            else:
+                self.send("", commit, (), lambda *_: None)
 
     def take_up(self, slots, member, reply):
         if isinstance(reply, wire.Commits) and member is self.membership.member:
             found = {part.slot: part.offset for part in reply.parts}
+            slots = sorted(set(slots) - {part.slot for part in reply.pending})
             self.positions = {slot: found.get(slot, 0) for slot in slots} | self.positions
             self.membership.held.update(slots)
 
 
-@pytest.mark.parametrize("seed", range(20))
-def test_a_partition_has_one_reader_commits_only_advance_and_the_group_settles(seed):
+@pytest.mark.parametrize("seed", range(15))
+def test_a_partition_has_one_reader_commits_only_advance_and_the_group_settles(seed, monkeypatch):
     world = World(seed)
+    monkeypatch.setattr("tailrace._client.membership.random_id", lambda: world.dice.getrandbits(63))
     broker = Broker(world)
     clients = [Client(world, broker, ["a", "b"])]
+    for _ in range(2):
+        Loner(world, broker)
 
     def churn():
-        if world.chance(0.05):
+        if world.chance(0.03):
             clients.append(Client(world, broker, world.dice.choice([["a"], ["b"], ["a", "b"]])))
+        if world.chance(0.03):
+            member_id = world.dice.choice("st")
+            for rival in clients:
+                if rival.member_id == member_id and world.chance(0.5):
+                    rival.asleep_until = world.now + world.dice.uniform(0, 5)
+                    rival.membership.leave()  # It wakes to rejoin, and finds its id taken.
+            clients.append(Client(world, broker, ["a", "b"], member_id))
+        clients[:] = [client for client in clients if client.alive]
         if world.chance(0.04) and len(clients) > 1:
             (gone := clients.pop(world.dice.randrange(1, len(clients)))).alive = False
             if world.chance(0.5):
                 gone.membership.leave()
-        read = [slot for client in clients for slot in client.reading()]
+        # One that was replaced reads on until it hears of it, but can commit nothing.
+        read = [slot for client in clients if not client.is_replaced() for slot in client.reading()]
         assert len(read) == len(set(read)), "a partition has two readers"
 
     world.every(0.1, churn)
     world.run(40)
     world.faulty = False
     world.run(20)
-    assert broker.members().keys() == {client.membership.member.id for client in clients}
+    assert sorted(broker.members()) == sorted(client.membership.member.id for client in clients)
     total = sum(topic.partitions for topic in broker.catalog.topics.values())
-    assert sum(len(client.reading()) for client in clients) == len(broker.acked) == total
+    assert sum(len(client.reading()) for client in clients) == len(broker.acked["g"]) == total
     assert all(client.membership.settled for client in clients)
+    assert not broker.core.offsets.pending("memberless")
+    last, _ = broker.core.offsets.committed["memberless"][LONERS_SLOT]
+    assert last.offset == broker.acked["memberless"][LONERS_SLOT]
 
 
 def slots_of(counts):

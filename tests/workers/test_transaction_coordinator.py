@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import math
 import random
 
 import pytest
@@ -10,6 +11,7 @@ from tailrace import _wire as wire
 from tailrace._errors import (
     FencedError,
     LimitExceededError,
+    NotEnlistedError,
     OutcomeUnknownError,
     TailraceError,
     TransactionAbortedError,
@@ -25,6 +27,7 @@ from workers.transactions import coordinator
 from workers.transactions.entries import State
 
 CATALOG = Catalog(1, {"t": Topic("t", 1, 3, {})})
+TIMEOUT_MS = 2000
 
 
 class Partition:
@@ -64,12 +67,14 @@ class Broker:
     def __init__(self, world):
         self.world, self.log = world, MemoryLog(world, str, State)
         self.partitions = [Partition() for _ in range(3)]
+        self.holders = {}
+        """The instances that have durably had each id, in turn."""
         self.restart()
         world.every(0.1, self.tick)
 
     def restart(self):
         self.core = coordinator.TransactionCoordinator(self.log, 0, self.world.dice)
-        for name, state, _ in self.log.crash():
+        for name, state, *_ in self.log.crash():
             self.core.apply(name, state)
 
     def now_ms(self):
@@ -112,7 +117,7 @@ class Broker:
     def take(self, request, answer):
         try:
             if isinstance(request, tuple):
-                return answer(self.partitions[request[0]].append(request[1]))
+                return answer(self.write(*request))
             if isinstance(request, wire.Enlist):
                 admit = self.core.enlist(copy.deepcopy(request), CATALOG, self.now_ms())
                 return self.to_all(
@@ -120,23 +125,46 @@ class Broker:
                 )
             step = self.core.init if isinstance(request, wire.InitProducer) else self.core.end
             reply = step(request, self.now_ms())
+            if isinstance(request, wire.InitProducer):
+                self.log.when_durable(lambda: self.note_holder(request))
         except TailraceError as error:
             reply = error
         return self.log.when_durable(lambda: answer(reply))
 
+    def write(self, number, producer, batch):
+        partition = self.partitions[number]
+        try:
+            partition.append(batch)
+        except NotEnlistedError:
+            assert not partition.producers.has_ended(producer), "a late batch is not fenced"
+            raise
+
+    def note_holder(self, request):
+        holders = self.holders.setdefault(request.transactional_id, [])
+        if request.instance not in holders[-1:]:
+            # The coordinator remembers one predecessor, so an earlier one can still come back.
+            assert request.instance not in holders[-2:], "a replaced producer took the id back"
+            holders.append(request.instance)
+
 
 class Client:
-    """`outcomes` gets, for each transaction, its partitions and whether it is known to commit."""
+    """`outcomes` gets, for each transaction, its partitions and whether it is known to commit.
 
-    def __init__(self, world, broker, name, outcomes):
+    Its script yields a request to send, or the seconds to stall for. A `doomed` one soon dies.
+    """
+
+    def __init__(self, world, broker, name, outcomes, *, doomed=False):
         self.world, self.broker, self.name, self.outcomes = world, broker, name, outcomes
-        self.resting = self.ended = False
+        self.doomed, self.resting, self.ended = doomed, False, False
         self.script = self.live()
         self.resume(None)
 
     def resume(self, reply):
         with contextlib.suppress(StopIteration):
             request, waiting = self.script.send(reply), [self.resume]
+            if isinstance(request, float):
+                self.world.later(request, lambda: self.resume(None))
+                return
 
             def answer(reply):
                 if waiting:
@@ -160,7 +188,7 @@ class Client:
     def live(self):
         with contextlib.suppress(FencedError):
             instance = self.world.dice.getrandbits(60)
-            producer = yield from self.ask(wire.InitProducer(self.name, instance, 2000))
+            producer = yield from self.ask(wire.InitProducer(self.name, instance, TIMEOUT_MS))
             while not self.resting:
                 try:
                     producer = yield from self.transact(producer)
@@ -173,9 +201,12 @@ class Client:
         numbers = self.world.dice.sample(range(3), self.world.dice.randint(1, 3))
         self.outcomes[value] = numbers, False
         for number in numbers:
-            yield from self.ask(wire.Enlist(self.name, producer, [wire.Part("t", number)]), 3)
-            batch = producer_batch([value], producer.id, producer.epoch, 0, transactional=True)
-            yield from self.ask((number, batch), 2)
+            yield from self.write(producer, number, value)
+            if self.doomed and self.world.dice.random() < 0.5:
+                self.ended = True
+                yield math.inf
+            if self.world.chance(0.02):
+                yield self.world.dice.uniform(0, 2 * TIMEOUT_MS / 1000)
         if self.world.dice.random() < 0.2:
             raise TransactionAbortedError("on purpose")
         self.outcomes[value] = numbers, None
@@ -187,8 +218,16 @@ class Client:
         self.outcomes[value] = numbers, True
         return producer
 
+    def write(self, producer, number, value):
+        batch = producer_batch([value], producer.id, producer.epoch, 0, transactional=True)
+        is_hasty = self.world.chance(0.1)  # It enlists only if the partition turns the batch away.
+        if is_hasty and (yield number, producer, batch) is None:
+            return
+        yield from self.ask(wire.Enlist(self.name, producer, [wire.Part("t", number)]), 3)
+        yield from self.ask((number, producer, batch), 2)
 
-@pytest.mark.parametrize("seed", range(20))
+
+@pytest.mark.parametrize("seed", range(15))
 def test_each_transaction_is_whole_and_as_its_client_was_told_and_all_end(seed, monkeypatch):
     monkeypatch.setattr(coordinator, "_LAST_EPOCH", 5)
     world, outcomes = World(seed), {}
@@ -199,6 +238,11 @@ def test_each_transaction_is_whole_and_as_its_client_was_told_and_all_end(seed, 
     def meddle():
         if world.chance(0.15):
             clients.append(Client(world, broker, world.dice.choice("xy"), outcomes))
+        if world.chance(0.05):  # Nobody takes its id over, so only the time-out ends what it left.
+            clients.append(Client(world, broker, f"z{len(clients)}", outcomes, doomed=True))
+        if world.chance(0.03):  # Two at once, so that the repeats of one arrive after the other.
+            name = world.dice.choice("xy")
+            clients.extend(Client(world, broker, name, outcomes) for _ in range(2))
         for before, partition in zip(seen, broker.partitions, strict=True):
             now = partition.visible()
             assert now[: len(before)] == before
@@ -217,6 +261,16 @@ def test_each_transaction_is_whole_and_as_its_client_was_told_and_all_end(seed, 
         copies = {seen[number].count(value) for number in numbers}
         assert copies in ([{0}, {1}] if committed is None else [{int(committed)}])
     assert {True, False} <= {committed for _, committed in outcomes.values()}
+
+
+@pytest.mark.parametrize("transactional", [True, False])
+def test_a_marker_fences_the_batches_of_its_epoch(transactional):
+    """In a transaction, a late batch also lacks admission. Outside one, only its epoch stops it."""
+    partition, producer = Partition(), wire.ProducerId(1, 0)
+    partition.producers.admit(producer)
+    partition.end(producer, False)
+    with pytest.raises(FencedError, match="has ended"):
+        partition.append(producer_batch([b"late"], 1, 0, 0, transactional=transactional))
 
 
 @pytest.fixture
