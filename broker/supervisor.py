@@ -34,7 +34,8 @@ from workers.api.settings import BrokerSettings
 _RING_BYTES = 4 * MIB
 _PARENT_CHECK_SECONDS = 0.25
 _ROUTER_STOP_SECONDS = 10.0
-_WORKER_STOP_SECONDS = 40.0
+_WORKER_STOP_SECONDS = 3600.0
+"""Syncing many partitions takes long. One that makes no progress is killed much sooner."""
 _log = logging.getLogger(__name__)
 
 
@@ -160,10 +161,9 @@ class Supervisor:
         if time.monotonic() - self._health.checked_at < PULSE_SECONDS:
             return
         self._health.checked_at = time.monotonic()
-        if not self._health.stopping:
-            for child in self._health.children:
-                # Not the time that has passed: a host that was suspended has no hung children.
-                child.check(PULSE_SECONDS, self._settings.hang_timeout_ms / 1000)
+        for child in self._health.children:
+            # Not the time that has passed: a host that was suspended has no hung children.
+            child.check(PULSE_SECONDS, self._settings.hang_timeout_ms / 1000)
         logs.rotate(self._settings)
         self._notifier.report(self._health)
 

@@ -30,9 +30,9 @@ class Notifier:
             lines.append("READY=1")
         if health.stopping:
             lines.append("STOPPING=1")
-        elif not health.why_not_alive():
+        if not health.why_not_alive():
             extension = f"EXTEND_TIMEOUT_USEC={_EXTENSION_SECONDS * 10**6}"
-            lines.append("WATCHDOG=1" if health.serving else extension)
+            lines.append("WATCHDOG=1" if health.serving and not health.stopping else extension)
         # A datagram that is not taken is made up for by the next.
         with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as out:
             out.sendto("\n".join(lines).encode(), socket.MSG_DONTWAIT, self._address)

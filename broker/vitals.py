@@ -1,6 +1,7 @@
 """Tells a child that is slow from one that hangs."""
 
 import contextlib
+from pathlib import Path
 
 import psutil
 
@@ -10,7 +11,10 @@ STALLED_SECONDS = 2.5 * PULSE_SECONDS
 
 
 class Vitals:
-    """Of one process. A loop that turns is alive, and so is a long round that reads or writes."""
+    """Of one process. A loop that turns is alive, and so is a long round that gets I/O done.
+
+    Only its main thread counts: ZeroMQ's goes on answering connections when that one hangs.
+    """
 
     def __init__(self, pid: int, board: Board, slot: int) -> None:
         self.silent_seconds = 0.0
@@ -21,10 +25,11 @@ class Vitals:
 
     def check(self, elapsed: float, *, starting: bool) -> None:
         signs: list[object] = [self._board.pulse(self._slot)]
-        with contextlib.suppress(psutil.Error, AttributeError):  # Some kernels count no I/O.
+        with contextlib.suppress(psutil.Error, OSError):  # Some kernels count no I/O.
             process = psutil.Process(self._pid)
             if starting:  # Compiling the kernels shows only in this.
                 signs.append(process.cpu_times())
-            signs.append(process.io_counters())
+            signs.append(process.num_ctx_switches().voluntary)  # One for each sync that ends.
+            signs.append(Path(f"/proc/{self._pid}/task/{self._pid}/io").read_bytes())
         self.silent_seconds = self.silent_seconds + elapsed if signs == self._last else 0.0
         self._last = signs

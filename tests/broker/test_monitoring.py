@@ -129,6 +129,39 @@ def test_a_child_that_hangs_is_replaced_and_its_writes_go_through(serve, role):
     assert broker.metric("restarts_total", process=role) == 1
 
 
+SABOTAGE = """
+import os, signal, time
+def hang(*_):
+    time.sleep(1000)
+def crawl(*_):
+    for _ in range(12):
+        time.sleep(0.5)
+signal.signal(signal.SIGUSR2, hang)
+signal.signal(signal.SIGURG, crawl)
+"""
+
+
+def test_a_hang_of_one_thread_is_told_from_a_slow_round_and_a_slow_stop(serve, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(SABOTAGE)
+    prefix = "env", f"PYTHONPATH={tmp_path}"
+    broker = serve("--workers", 1, "--set", "hang_timeout_ms=3s", prefix=prefix)
+    found = info(broker.url)
+    os.kill(found.workers[0].pid, signal.SIGURG)
+    os.kill(found.router_pid, signal.SIGUSR2)
+
+    def replaced():
+        host, port = broker.url.removeprefix("tcp://").split(":")
+        with contextlib.suppress(ConnectionError):  # ZeroMQ's own thread answers these.
+            socket.create_connection((host, port)).close()
+        return "router has made no progress" in broker.log
+
+    wait_until(replaced)
+    assert produce(broker.url, "t", [b"v"]).offset == 0
+    os.kill(found.workers[0].pid, signal.SIGURG)
+    assert broker.stop() == 0
+    assert "worker 0" not in broker.log
+
+
 def test_a_worker_that_keeps_crashing_backs_off_and_shows(serve):
     broker = Watched(serve, "--workers", 2)
     produce(broker.url, "t", [b"v"])

@@ -60,7 +60,7 @@ def test_ready_comes_after_recovery_and_the_watchdog_follows_the_workers(folder)
                 assert "WATCHDOG=1" not in listener.until("STATUS=worker 0 is stalled")[-1]
         assert "STATUS=serving" in listener.until("WATCHDOG=1")[-1]
         assert broker.stop() == 0
-        listener.until("STOPPING=1")
+        assert "EXTEND_TIMEOUT_USEC=60000000" in listener.until("STOPPING=1")[-1]
     finally:
         broker.kill()
         listener.socket.close()
