@@ -26,6 +26,7 @@ class _Package(NamedTuple):
 _PACKAGES = {
     "redis-server": _Package("conda-forge", "redis-server"),
     "redis-benchmark": _Package("conda-forge", "redis-server"),
+    "minio": _Package("conda-forge", "minio-server"),
     "nats-server": _Package("debian", "nats-server"),
     "prometheus": _Package("debian", "prometheus"),
     "promtool": _Package("debian", "prometheus"),

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import tailrace
-from loadtest import servers
+from loadtest import minio, servers
 from tests.support import Served
 
 settings.register_profile(
@@ -77,3 +77,12 @@ def need():
             pytest.skip(str(missing))
 
     return find
+
+
+@pytest.fixture(scope="session")
+def minio_endpoint():
+    try:
+        with minio.started() as endpoint:
+            yield endpoint
+    except servers.MissingServerError as missing:
+        pytest.skip(str(missing))

@@ -10,6 +10,7 @@ import typing
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
+from urllib.parse import urlsplit
 
 from tailrace._errors import InvalidSettingError
 from tailrace._limits import format_bytes
@@ -141,6 +142,23 @@ def host_and_port(raw: object) -> str:
     if not match or split_address(match[0])[1] > 65_535:
         raise ValueError("HOST:PORT, such as 127.0.0.1:9570")
     return match[0]
+
+
+def bucket_url(raw: object) -> str:
+    parts = urlsplit(str(raw).strip())
+    plain = str(raw).isprintable() and not (parts.query or parts.fragment or "@" in parts.netloc)
+    in_cloud = parts.scheme in ("s3", "gs", "az") and parts.netloc
+    on_disk = parts.scheme == "file" and not parts.netloc and parts.path.startswith("/")
+    if not (plain and (in_cloud or on_disk) and ".." not in parts.path.split("/")):
+        raise ValueError("s3://BUCKET/PREFIX, gs://…, az://…, or file:///ABSOLUTE/PATH")
+    return f"{parts.scheme}://{parts.netloc}{parts.path.rstrip('/')}"
+
+
+def http_url(raw: object) -> str:
+    parts = urlsplit(str(raw).strip())
+    if parts.scheme not in ("http", "https") or not parts.hostname or "@" in parts.netloc:
+        raise ValueError("http://HOST:PORT or https://HOST, without credentials")
+    return parts.geturl().rstrip("/")
 
 
 @functools.cache
