@@ -1,7 +1,9 @@
-"""Makes sure that no other broker has the data directory or the address, or says which has."""
+"""Makes sure that no other broker has the data directory, the bucket or the address."""
 
+import asyncio
 import errno
 import fcntl
+import logging
 import os
 import socket
 import time
@@ -15,16 +17,20 @@ from tailrace import (
     InvalidArgumentError,
     InvalidSettingError,
     StartupError,
+    StorageError,
     TailraceError,
 )
 from tailrace._client.sockets import check_url
 from workers import catalog, durable
 from workers.api.data_directory import DataDirectory
 from workers.api.settings import BrokerSettings
+from workers.tier.ledger import Ledger
 from workers.wal.replay import replay
 
 _DYING_SECONDS = 10.0
 """How long the workers of a broker that was killed may take to let go."""
+_BUCKET_SECONDS = 3.0
+_log = logging.getLogger(__name__)
 
 
 def claim_directory(settings: BrokerSettings, on_progress: Callable[[], None]) -> int:
@@ -39,15 +45,35 @@ def claim_directory(settings: BrokerSettings, on_progress: Callable[[], None]) -
             sign(lock, "")
             catalog.prepare(directory)
             topics = catalog.load(directory)
-            catalog.check_memory(topics.topics, settings)
+            catalog.check_against(topics.topics, settings)
             # Before owners are assigned: their number may have changed.
             replay(directory, topics, on_progress=on_progress)
+            if settings.tier_url:
+                _claim_bucket(directory, settings)
         except BaseException:
             os.close(lock)
             raise
     except OSError as cause:
         raise StartupError(f"cannot use {directory.root} as the data directory: {cause}") from None
     return lock
+
+
+def _claim_bucket(directory: DataDirectory, settings: BrokerSettings) -> None:
+    """The workers check again before each write, so a bucket that is away does not stop a start."""
+    assert settings.tier_url
+    ledger = Ledger.prepare(directory, settings.workers)
+    if settings.tier_url == directory.own_bucket.as_uri():
+        return
+    from workers.tier.bucket import Bucket, BucketError
+    from workers.tier.ownership import Ownership
+
+    ownership = Ownership(Bucket(settings.tier_url, settings.tier_endpoint), ledger.claim)
+    try:
+        asyncio.run(asyncio.wait_for(ownership.check(ledger.load_all), _BUCKET_SECONDS))
+    except (BucketError, TimeoutError) as cause:
+        _log.warning("starting without the bucket: %s", str(cause) or "it does not answer")
+    except StorageError as conflict:
+        raise StartupError(str(conflict)) from None
 
 
 def sign(lock: int, url: str) -> None:

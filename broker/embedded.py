@@ -11,6 +11,7 @@ from broker.systemd import Notifier
 from tailrace import TailraceError
 from tailrace._limits import MIB
 from tailrace._wire import Error
+from workers.api.data_directory import DataDirectory
 from workers.api.setting_kinds import fold
 
 _DEFAULTS = {"listen": "tcp://127.0.0.1:0", "pin_workers": False}
@@ -26,6 +27,8 @@ def main() -> None:
     defaults = {key: value for key, value in _DEFAULTS.items() if fold(key) not in map(fold, given)}
     try:
         loaded = settings.load((defaults | given).items(), {})
+        own_bucket = DataDirectory(loaded.data_directory).own_bucket.as_uri()
+        loaded = msgspec.structs.replace(loaded, tier_url=loaded.tier_url or own_bucket)
         raise SystemExit(0 if Supervisor(loaded, report, Notifier(), parent_pid).run() else 1)
     except TailraceError as error:
         report(Error.of(error))

@@ -3,6 +3,7 @@
 The seed fixes the faults and the records, though not how they interleave.
 """
 
+import asyncio
 import contextlib
 import os
 import random
@@ -22,10 +23,14 @@ from loadtest import pipeline
 from loadtest.servers import free_port
 from tailrace import Gap, Record
 from tailrace._values import SettingValue
+from workers.api.data_directory import DataDirectory
+from workers.tier.bucket import Bucket
+from workers.tier.restore import restore
 
 Place = tuple[str, int, int]
 """Topic, partition and offset."""
 
+_TIERED: dict[str, SettingValue] = {"tiered": True, "local_retention_bytes": 60_000}
 TOPICS: dict[str, dict[str, SettingValue]] = {
     "kept": {"segment_bytes": 200_000},
     pipeline.SOURCE: {"segment_bytes": 200_000},
@@ -37,8 +42,12 @@ TOPICS: dict[str, dict[str, SettingValue]] = {
         "delete_retention_ms": 500,
         "min_cleanable_dirty_ratio": 0.1,
     },
+    "tiered": {"segment_bytes": 50_000, **_TIERED},
     "ephemeral": {"cleanup_policy": "ephemeral", "ephemeral_buffer_bytes": 100_000},
 }
+TOPICS["tiered-compacted"] = TOPICS["compacted"] | _TIERED | {"local_retention_bytes": 0}
+_COMPACTED = "compacted", "tiered-compacted"
+_RESTORED = "tiered", "tiered-compacted", pipeline.TARGET
 _ALLOWED_GAPS = {"expiring": "trimmed", "ephemeral": "evicted"}
 _PARTITIONS = 4
 _KEYS = 300
@@ -72,7 +81,7 @@ def check(
                 else (event.first_offset, event.last_offset)
             )
             expected = next_offsets.setdefault(where, 0)
-            if first < expected or (first > expected and event.topic != "compacted"):
+            if first < expected or (first > expected and event.topic not in _COMPACTED):
                 problems.append(f"{where}: {first} came where {expected} was due")
             next_offsets[where] = last + 1
             if isinstance(event, Gap):
@@ -86,16 +95,16 @@ def check(
             if acked.get((*where, first), (event.key, event.value)) != (event.key, event.value):
                 problems.append(f"{where}: offset {first} is not the record that was acknowledged")
         for topic, partition, offset in acked.keys() - seen:
-            if topic != "compacted" and not any(offset in gap for gap in gaps[topic, partition]):
+            if topic not in _COMPACTED and not any(offset in gap for gap in gaps[topic, partition]):
                 problems.append(f"{topic, partition}: offset {offset} is missing, with no gap")
     latest = {
-        key: value for place, (key, value) in sorted(acked.items()) if place[0] == "compacted"
+        (place[0], key): value
+        for place, (key, value) in sorted(acked.items())
+        if place[0] in _COMPACTED
     }
-    stored = {
-        e.key: e.value for e in final.events if isinstance(e, Record) and e.topic == "compacted"
-    }
+    stored = {(r.topic, r.key): r.value for topic in _COMPACTED for r in _records(final, topic)}
     return problems + [
-        f"key {key!r} has the wrong value" for key in latest if stored.get(key) != latest[key]
+        f"key {key[1]!r} has the wrong value" for key in latest if stored.get(key) != latest[key]
     ]
 
 
@@ -152,6 +161,30 @@ def _await_pipeline(admin: tailrace.Admin, transforms: pipeline.Pipeline) -> lis
     return ["the pipeline did not catch up"]
 
 
+def _check_restore(folder: str, events: list[Record | Gap]) -> list[str]:
+    """A clean stop has uploaded all, so a broker made from the bucket must say the same."""
+
+    def contents(some: list[Record | Gap]) -> set[object]:
+        latest: dict[object, object] = {}
+        for e in some:
+            if isinstance(e, Gap):
+                latest[e.topic, str(e)] = e.reason
+            else:
+                latest[e.topic, e.key if e.topic in _COMPACTED else (e.partition, e.offset)] = (
+                    e.value
+                )
+        return {item for item in latest.items() if item[1] is not None}
+
+    url, done = DataDirectory(folder).own_bucket.as_uri(), threading.Event()
+    done.set()
+    with tempfile.TemporaryDirectory() as new:
+        asyncio.run(restore(Bucket(url), DataDirectory(new)))
+        with tailrace.EmbeddedBroker(new, tier_url=url) as broker:
+            found = contents(_read(broker.url, _RESTORED, done).events)
+    wrong = found ^ contents([event for event in events if event.topic in _RESTORED])
+    return [f"a restore differs in {len(wrong)} records, such as {wrong.pop()}"] if wrong else []
+
+
 def run(seed: int, seconds: float) -> tuple[list[str], dict[str, int]]:
     """Return the problems, and counts of what happened."""
     dice, url = random.Random(seed), f"tcp://127.0.0.1:{free_port()}"
@@ -168,6 +201,8 @@ def run(seed: int, seconds: float) -> tuple[list[str], dict[str, int]]:
                 workers=workers,
                 storage_mode=mode,
                 log_retention_check_interval_ms=50,
+                tier_object_bytes=200_000,
+                tier_max_delay_ms=200,
             )
 
         broker = start()
@@ -175,7 +210,9 @@ def run(seed: int, seconds: float) -> tuple[list[str], dict[str, int]]:
         admin = stack.enter_context(tailrace.Admin(url, timeout=_PATIENCE_SECONDS))
         for topic, settings in TOPICS.items():
             admin.create_topic(topic, partitions=_PARTITIONS, exist_ok=False, **settings)
-        admin.create_topic(pipeline.TARGET, partitions=_PARTITIONS, segment_bytes=200_000)
+        admin.create_topic(
+            pipeline.TARGET, partitions=_PARTITIONS, exist_ok=False, **TOPICS["tiered"]
+        )
         transforms = stack.enter_context(contextlib.closing(pipeline.Pipeline(url, dice)))
         pool = stack.enter_context(ThreadPoolExecutor())
         stack.callback(stop_reading.set)
@@ -210,13 +247,17 @@ def run(seed: int, seconds: float) -> tuple[list[str], dict[str, int]]:
                 broker = start()
         stop_writing.set()
         all_acks = [each for writer in writers for each in writer.result()]
-        admin.compact("compacted")
+        for topic in _COMPACTED:
+            admin.compact(topic)
         problems = _await_pipeline(admin, transforms) + transforms.crashes()
         stop_reading.set()
         readings = [followers[0].result(), _read(url, TOPICS, stop_reading)]
         inputs = _records(readings[-1], pipeline.SOURCE)
         for output in (followers[1].result(), _read(url, [pipeline.TARGET], stop_reading)):
             problems += pipeline.check(inputs, _records(output, pipeline.TARGET))
+        transforms.close()
+        broker.close()
+        problems += _check_restore(folder, [*readings[-1].events, *output.events])
     counts["transformed"] = len(inputs)
     acked = dict(all_acks)
     counts["acks"] = len(all_acks)

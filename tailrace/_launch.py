@@ -18,6 +18,7 @@ def launch(
 ) -> "subprocess.Popen[bytes]":
     # The broker does no linear algebra, and each BLAS thread costs memory and start-up time.
     environment = {**os.environ, "OPENBLAS_NUM_THREADS": "1"}
+    environment.setdefault("TOKIO_WORKER_THREADS", "2")  # Else obstore takes one for each CPU.
     if path := environment.get("PYTHONPATH"):  # -P keeps out the current folder, but not this.
         environment["PYTHONPATH"] = os.pathsep.join((_INSTALLED_IN, path))
     return subprocess.Popen(

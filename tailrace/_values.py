@@ -82,6 +82,8 @@ class PartitionDescription(Struct, frozen=True):
     size_bytes: int
     problems: list[str]
     """Damage found since its worker started, and why it cannot be written, expired or compacted."""
+    tiered_offset: int | None = None
+    """If it is tiered: what lies below this is in the bucket, and a restore would have it."""
 
 
 class TopicDescription(Struct, frozen=True):

@@ -192,6 +192,7 @@ class PartOffsets(Struct):
     size_bytes: int = 0
     offset: int | None = None
     """The first offset at or after `timestamp_ms`, or the one below which all is compacted."""
+    tiered_offset: int | None = None
     problems: list[str] = []
     error: Error | None = None
 

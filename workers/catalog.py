@@ -32,10 +32,9 @@ def prepare(directory: DataDirectory) -> None:
     if formatted:
         return
     if not directory.catalog.exists():
-        if directory.topics.is_dir() and any(directory.topics.iterdir()):
-            raise StartupError(
-                f"{directory.topics} is not empty, but {directory.catalog} is missing"
-            )
+        for folder in (directory.topics, directory.tier):
+            if folder.is_dir() and any(folder.iterdir()):
+                raise StartupError(f"{folder} is not empty, but {directory.catalog} is missing")
         durable.save(directory.catalog, Catalog(version := now_ms(), {}, version))
     durable.replace_file(directory.format, b"%d\n" % FORMAT_VERSION)
 
@@ -64,10 +63,10 @@ def changed(catalog: Catalog, request: wire.CatalogRequest, broker: BrokerSettin
         topics[name] = _altered(old, request, defaults)
     else:
         del topics[name]
-        return Catalog(version, topics, catalog.first_version)
+        return msgspec.structs.replace(catalog, version=version, topics=topics)
     _check_limits(topics, topics[name])
-    check_memory(topics, broker)
-    return Catalog(version, topics, catalog.first_version)
+    check_against(topics, broker)
+    return msgspec.structs.replace(catalog, version=version, topics=topics)
 
 
 def _merged(
@@ -76,6 +75,11 @@ def _merged(
     merged = settings | parse_settings(changes.items(), kinds_of(TopicSettings), BROKER_NAMES)
     # Always the topic's own, so that a new default cannot empty a topic that is already there.
     merged["cleanup_policy"] = merged.get("cleanup_policy") or defaults.cleanup_policy
+    ephemeral = merged["cleanup_policy"] == "ephemeral"
+    if ephemeral and merged.get("tiered"):
+        raise InvalidSettingError("an ephemeral topic cannot be tiered")
+    if merged.get("tiered") is None:  # Likewise.
+        merged["tiered"] = defaults.tiered and not ephemeral
     return {name: value for name, value in merged.items() if value is not None}
 
 
@@ -91,10 +95,21 @@ def _altered(old: Topic, request: wire.AlterTopic, defaults: TopicSettings) -> T
             f"the cleanup_policy of topic {old.name!r} cannot change to or from 'ephemeral'; "
             "create another topic"
         )
+    if old.tiered and not settings["tiered"]:
+        raise InvalidSettingError(
+            f"topic {old.name!r} cannot stop being tiered, since records may be only in the "
+            "bucket; set local_retention_ms to -1 to keep new ones on disk too"
+        )
     return Topic(old.name, old.id, partitions, settings)
 
 
-def check_memory(topics: dict[str, Topic], broker: BrokerSettings) -> None:
+def check_against(topics: dict[str, Topic], broker: BrokerSettings) -> None:
+    """Raise if a broker with those settings cannot hold them."""
+    for topic in () if broker.tier_url else topics.values():
+        if topic.tiered:
+            raise InvalidSettingError(
+                f"topic {topic.name!r} is tiered, so the broker needs tier_url"
+            )
     needed = sum(
         topic.partitions * broker.topic_defaults.overridden(topic.settings).ephemeral_buffer_bytes
         for topic in topics.values()

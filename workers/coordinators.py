@@ -48,7 +48,7 @@ class Coordinators:
                 except TailraceError as error:
                     _log.error("%s", error)
                     self._failures[topic.name, number] = error
-        self._owned.on_catalog = self._on_catalog
+        self._owned.on_catalog.append(self._on_catalog)
 
     async def _load(self, topic: Topic, number: int) -> None:
         if topic is GROUPS:

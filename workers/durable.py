@@ -46,23 +46,30 @@ def replace_file(path: Path, content: bytes) -> None:
     sync_folder(path.parent)
 
 
-def save(path: Path, document: object) -> None:
+def pack(document: object) -> bytes:
     body = msgspec.json.encode(document)
-    replace_file(path, b"%08x %s\n" % (zlib.crc32(body), body) * 2)
+    return b"%08x %s\n" % (zlib.crc32(body), body) * 2
 
 
-def load(path: Path, kind: type[Document]) -> Document | None:
-    """Return the document, or None if there is no such file."""
-    try:
-        content = path.read_bytes()
-    except FileNotFoundError:
-        return None
+def unpack(content: bytes, kind: type[Document], source: object) -> Document:
     # Halves first, for a damaged line break. Then the first line, for a file that is cut short.
     half = len(content) // 2
     for copy in (content[:half], content[half:], content):
         line = re.match(rb"([0-9a-f]{8}) (.*)", copy)
         if line and zlib.crc32(line[2]) == int(line[1], 16):
             if content != (line[0] + b"\n") * 2:
-                _log.warning("one of the two copies in %s is damaged; using the other", path)
+                _log.warning("one of the two copies in %s is damaged; using the other", source)
             return msgspec.json.decode(line[2], type=kind)
-    raise StorageError(f"both copies in {path} are damaged; restore the file from a backup")
+    raise StorageError(f"both copies in {source} are damaged; restore the file from a backup")
+
+
+def save(path: Path, document: object) -> None:
+    replace_file(path, pack(document))
+
+
+def load(path: Path, kind: type[Document]) -> Document | None:
+    """Return the document, or None if there is no such file."""
+    try:
+        return unpack(path.read_bytes(), kind, path)
+    except FileNotFoundError:
+        return None

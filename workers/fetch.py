@@ -12,8 +12,17 @@ from tailrace._records.unpacker import Unpacker
 from workers.api.extents import Extent
 from workers.partitions.base import Partition, Read
 from workers.partitions.owned import OwnedPartitions
+from workers.tier.cache import NotCachedError
 
 Payloads = list[memoryview | Extent]
+
+_BUCKET_SECONDS = 2.0
+"""How long a fetch waits for the bucket, however soon it was to end. The load goes on after it."""
+_LOADS_PER_FETCH = 4
+
+
+def _failed(asked: wire.FetchPart, error: TailraceError) -> wire.FetchedPart:
+    return wire.FetchedPart(asked.topic, asked.partition, error=wire.Error.of(error))
 
 
 class PendingFetch:
@@ -22,28 +31,41 @@ class PendingFetch:
         self._owned = owned
         self._inflater = inflater
         self._woken = asyncio.Event()
-        self._hurried = not request.max_wait_ms
+        self._due = not request.max_wait_ms
+        self._hurried = False
         self._watched: set[Partition] = set()
+        self._awaited: list[wire.FetchedPart] = []
+        """The answers for the parts that wait for the bucket, should that take too long."""
 
     def hurry(self) -> None:
         """Answer now, with whatever there is."""
         self._hurried = True
+        self._end_wait()
+
+    def _end_wait(self) -> None:
+        self._due = True
         self._woken.set()
 
     async def serve(self, room: Callable[[], Awaitable[None]]) -> tuple[wire.Fetched, Payloads]:
         """`room` waits until the link can take an answer, so that few are in memory at once."""
         with contextlib.ExitStack() as stack:
             stack.callback(self._unwatch)
-            if not self._hurried:
-                wait = self._request.max_wait_ms / 1000
-                stack.callback(asyncio.get_running_loop().call_later(wait, self.hurry).cancel)
+            later, patience = asyncio.get_running_loop().call_later, None
+            if not self._due:
+                stack.callback(later(self._request.max_wait_ms / 1000, self._end_wait).cancel)
             while True:
                 await room()
                 self._woken.clear()
-                last_try = self._hurried
+                last_try = self._due
                 parts, payloads = await self._read()
-                if parts or last_try:
+                if parts or (last_try and not self._awaited):
                     return wire.Fetched(parts), payloads
+                if (
+                    self._awaited and self._hurried
+                ):  # An empty answer would say that there is no more.
+                    return wire.Fetched(self._awaited), [memoryview(b"")] * len(self._awaited)
+                if self._awaited and not patience:
+                    stack.callback((patience := later(_BUCKET_SECONDS, self.hurry)).cancel)
                 await self._woken.wait()
 
     def _unwatch(self) -> None:
@@ -54,12 +76,17 @@ class PendingFetch:
         parts: list[wire.FetchedPart] = []
         payloads: Payloads = []
         budget = max(1, min(self._request.max_bytes, MAX_FETCH_BYTES))
+        self._awaited = []
         for asked in self._request.parts:
             try:
                 found = await self._read_part(asked, budget)
+            except NotCachedError as cold:  # The other parts do not wait for it.
+                if len(self._awaited) < _LOADS_PER_FETCH:
+                    self._awaited.append(_failed(asked, cold))
+                    cold.load(self._woken)
+                continue
             except TailraceError as error:
-                failed = wire.FetchedPart(asked.topic, asked.partition, error=wire.Error.of(error))
-                found = failed, memoryview(b"")
+                found = _failed(asked, error), memoryview(b"")
             if found:
                 parts.append(found[0])
                 payloads.append(found[1])

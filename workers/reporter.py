@@ -7,7 +7,9 @@ from workers.api.board import PULSE_SECONDS, Board
 from workers.api.reports import GroupReport, TopicReport, WorkerReport
 from workers.coordinators import Coordinators
 from workers.pacing import Pacer
+from workers.partitions.on_disk import DiskPartition
 from workers.partitions.owned import OwnedPartitions
+from workers.tier.service import Tiering
 from workers.wal.manifest import now_ms
 
 _ROWS_PER_SECOND = 2000
@@ -17,12 +19,18 @@ _MAX_GROUP_ROWS = 200_000
 
 class Reporter:
     def __init__(
-        self, board: Board, slot: int, owned: OwnedPartitions, coordinators: Coordinators
+        self,
+        board: Board,
+        slot: int,
+        owned: OwnedPartitions,
+        coordinators: Coordinators,
+        tiering: Tiering | None,
     ) -> None:
         self._board = board
         self._slot = slot
         self._owned = owned
         self._coordinators = coordinators
+        self._tiering = tiering
 
     async def run(self) -> None:
         """Until it is cancelled."""
@@ -41,6 +49,7 @@ class Reporter:
             report.open_transactions = len(starts_ms)
             if starts_ms:
                 report.oldest_transaction_seconds = max(0, now_ms() - min(starts_ms)) / 1000
+            report.tier = self._tiering.report() if self._tiering else None
             report.at, report.cpu_seconds = time.monotonic(), time.process_time()
             self._board.post(self._slot, report)
             await asyncio.sleep(max(PULSE_SECONDS, rows / _ROWS_PER_SECOND))
@@ -56,6 +65,10 @@ class Reporter:
             topic, found = report.topics[name], partition.describe()
             topic.size_bytes += found.size_bytes
             topic.problems += len(found.problems)
+            if self._tiering and isinstance(partition, DiskPartition) and partition.remote:
+                tiered_bytes = sum(segment.info.size for segment in partition.remote.segments)
+                topic.tiered_bytes = (topic.tiered_bytes or 0) + tiered_bytes
+                topic.backlog_bytes += self._tiering.backlog_bytes(partition)
             topic.ranges.append((partition.number, found.start_offset, found.end_offset))
             await pacer.breathe()
         return len(partitions)

@@ -156,7 +156,7 @@ class Requests:
 
     async def _offsets(self, request: wire.OffsetsRequest) -> tuple[wire.Offsets, Payloads]:
         results, pacer = [], Pacer()
-        jobs: list[asyncio.Task[None]] = []
+        jobs: list[asyncio.Future[None]] = []
         for part in request.parts:
             try:
                 partition, offset = self._owned.get(part), None

@@ -55,8 +55,7 @@ class Upkeep:
             await pacer.breathe()
         for partition in self._owned.on_disk():
             try:
-                # Taking segments from under a compaction would make it start again.
-                if not partition.deleted and partition is not self.cleaner.current:
+                if not (partition.deleted or partition.compacting):
                     partition.expire()
                     if partition.settings.compacts:
                         self.cleaner.consider(partition)

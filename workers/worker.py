@@ -19,6 +19,7 @@ from workers.coordinators import Coordinators
 from workers.partitions.owned import OwnedPartitions
 from workers.reporter import Reporter
 from workers.requests import Requests
+from workers.tier.service import Tiering
 from workers.upkeep import Upkeep
 
 _THREADS = 4
@@ -39,10 +40,18 @@ class Worker:
         )
         topics = catalog.load(DataDirectory(config.settings.data_directory))
         self._owned = OwnedPartitions(config.settings, config.index, topics)
+        tiers = config.settings.tier_url
+        self._tiering = (
+            Tiering(self._owned, config.settings, config.index, config.cpus) if tiers else None
+        )
         self._upkeep = Upkeep(self._owned, config.settings)
         self._coordinators = Coordinators(self._owned)
         self._reporter = Reporter(
-            Board(config.board), slot_of(config.index), self._owned, self._coordinators
+            Board(config.board),
+            slot_of(config.index),
+            self._owned,
+            self._coordinators,
+            self._tiering,
         )
         self._front: Requests | None = None
         self._spinner = Spinner()
@@ -61,13 +70,18 @@ class Worker:
         chores = [asyncio.create_task(each.run()) for each in parts]
         for chore in chores:
             chore.add_done_callback(lambda task: task.cancelled() or task.result())
+        if self._tiering:
+            self._tiering.start()
         await self._stop.wait()
         for chore in chores:
             chore.cancel()
         await asyncio.wait(chores)
         self._round()
         self._detach()
-        return self._owned.close()
+        synced = self._owned.close()
+        if self._tiering:
+            await self._tiering.finish()
+        return synced
 
     def _on_control(self) -> None:
         message, descriptors = self._control.receive()

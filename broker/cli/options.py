@@ -4,6 +4,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterable
 from datetime import UTC, datetime, timedelta
+from typing import TYPE_CHECKING
 
 import click
 
@@ -11,6 +12,9 @@ import tailrace
 from tailrace._client.keys import KeyFiles, Target
 from tailrace._values import Start
 from tailrace._wire import DEFAULT_URL
+
+if TYPE_CHECKING:
+    from workers.api.reports import Reports
 
 PLACES = "earliest|latest|OFFSET|TIME"
 _FIRST_CONTACT_SECONDS = 3.0
@@ -119,3 +123,10 @@ def connect(to: Target) -> tailrace.Admin:
     with tailrace.Admin(to.url, timeout=_FIRST_CONTACT_SECONDS, **to.keys) as probe:
         probe._driver.run(probe._core.metadata([]))
     return click.get_current_context().with_resource(tailrace.Admin(to.url, **to.keys))
+
+
+def reports(admin: tailrace.Admin) -> "Reports":
+    from workers.api.reports import Reports
+
+    reply = admin._driver.run(admin._core.reports())
+    return Reports(reply.front, reply.workers)

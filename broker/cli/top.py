@@ -1,6 +1,7 @@
 """`tailrace top`."""
 
 import contextlib
+import functools
 import os
 import select
 import signal
@@ -42,15 +43,10 @@ def top(interval: float, as_json: bool, target: Target) -> None:
 
     from broker.cli.activity import Meter
     from broker.cli.dashboard import Dashboard
-    from workers.api.reports import Reports
 
     admin = options.connect(target)
     admin._core.timeout = _ANSWER_SECONDS
-
-    def ask() -> Reports:
-        reply = admin._driver.run(admin._core.reports())
-        return Reports(reply.front, reply.workers)
-
+    ask = functools.partial(options.reports, admin)
     meter, console = Meter(ask()), Console()
     deadline = time.monotonic() + _WARM_UP_SECONDS
     while not meter.warm and time.monotonic() < deadline:

@@ -68,6 +68,7 @@ class BrokerCollector(Collector):
         yield from _requests(reports)
         yield from _topics(reports)
         yield from _coordination(reports)
+        yield from _tier(reports)
 
     def _broker(self) -> Iterator[Metric]:
         health = self._health
@@ -151,3 +152,29 @@ def _coordination(reports: Reports) -> Iterator[Metric]:
     yield _single("open_transactions", "Not ended yet.", sum(w.open_transactions for w in workers))
     oldest = max(worker.oldest_transaction_seconds for worker in workers)
     yield _single("oldest_transaction_seconds", "It holds up committed reads.", oldest)
+
+
+def _tier(reports: Reports) -> Iterator[Metric]:
+    shares = [
+        (name, n, share)
+        for n, worker in enumerate(reports.workers)
+        for name, share in worker.topics.items()
+        if share.tiered_bytes is not None
+    ]
+    labels = ["topic", "worker"]
+    tiered = ((topic, n, share.tiered_bytes) for topic, n, share in shares)
+    yield _family("tier_bytes", "In the bucket.", labels, tiered)
+    backlog = ((topic, n, share.backlog_bytes) for topic, n, share in shares)
+    yield _family("tier_backlog_bytes", "That the bucket lacks.", labels, backlog)
+    tiers = [(n, worker.tier) for n, worker in enumerate(reports.workers) if worker.tier]
+    yield _family(
+        "tier_failing", "1 after a failed turn.", ["worker"], ((n, bool(t.error)) for n, t in tiers)
+    )
+    for name, text, attribute in (
+        ("tier_backlog_seconds", "The age of the oldest change that waits.", "backlog_seconds"),
+        ("tier_objects", "That its manifest names.", "objects"),
+        ("tier_object_bytes", "Their size, dead parts included.", "object_bytes"),
+        ("tier_puts_total", "Of objects and manifests.", "puts"),
+        ("tier_gets_total", "Of ranges and manifests.", "gets"),
+    ):
+        yield _family(name, text, ["worker"], ((n, getattr(t, attribute)) for n, t in tiers))

@@ -11,11 +11,12 @@ from loadtest.bench import (
     soak,
     speed,
     storage,
+    tiering,
     upkeep,
 )
 from loadtest.servers import MissingServerError
 
-_MODULES = speed, footprint, storage, upkeep, coordination, operations, overload, soak
+_MODULES = speed, footprint, storage, upkeep, coordination, operations, overload, tiering, soak
 SUITES: dict[str, harness.Suite] = {
     name: suite for each in _MODULES for name, suite in each.SUITES.items()
 }

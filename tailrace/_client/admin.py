@@ -138,6 +138,7 @@ class AdminCore:
                 found.stable_offset,
                 found.size_bytes,
                 found.problems,
+                found.tiered_offset,
             )
             for number, found in enumerate((yield from self.offsets(parts)))
         ]

@@ -9,6 +9,7 @@ from tuning import trials
 
 REDIS = ["redis-server", "redis-benchmark"]
 PROGRAMS = {"bulk": [*REDIS, "nats-server"], "compaction": REDIS, "partitions": ["strace"]}
+PROGRAMS |= {name: ["minio"] for name in SUITES if name.startswith("tier")}
 
 
 @pytest.mark.parametrize("name", SUITES)

@@ -38,7 +38,11 @@ class Log:
         self._runner = asyncio.Runner()
         self.owned = OwnedPartitions(self._broker, 0, self._catalog)
         self.upkeep = Upkeep(self.owned, self._broker)
+        self.call(self.before_recovery)
         self.call(self.owned.recover)
+
+    def before_recovery(self):
+        pass
 
     def alter(self, **changes):
         old = self._catalog.topics["t"]

@@ -19,6 +19,9 @@ class DataDirectory:
         self.topics = self.root / "topics"
         self.journals = self.root / "journals"
         self.in_use = self.root / "in-use"
+        self.tier = self.root / "tier"
+        self.own_bucket = self.root / "bucket"
+        """Of an embedded broker that was given no other."""
         self.trash = self.root / "trash"
         self.reserve = self.root / "reserve"
 

@@ -42,6 +42,9 @@ class TopicReport(Struct):
     traffic: Traffic
     size_bytes: int = 0
     problems: int = 0
+    tiered_bytes: int | None = None
+    backlog_bytes: int = 0
+    """That the bucket lacks."""
     ranges: list[tuple[int, int, int]] = field(default_factory=list)
     """The number, the start and the end of each partition that has been opened."""
 
@@ -54,6 +57,16 @@ class GroupReport(Struct):
     """Each committed one, after its topic's id and its partition."""
 
 
+class TierReport(Struct):
+    url: str
+    error: str | None
+    backlog_seconds: float
+    objects: int
+    object_bytes: int
+    puts: int
+    gets: int
+
+
 class WorkerReport(Struct):
     at: float = 0.0
     """On the host's monotonic clock."""
@@ -64,6 +77,7 @@ class WorkerReport(Struct):
     omitted_groups: int = 0
     open_transactions: int = 0
     oldest_transaction_seconds: float = 0.0
+    tier: TierReport | None = None
 
 
 class LinkReport(Struct):

@@ -12,7 +12,9 @@ from workers.api.setting_kinds import (
     Count,
     Milliseconds,
     Size,
+    bucket_url,
     host_and_port,
+    http_url,
     switch,
     text,
 )
@@ -46,4 +48,8 @@ class BrokerSettings(Struct, frozen=True, kw_only=True):
     scrub_bytes_per_second: Annotated[int, Size(0)] = 4 * MIB
     scrub_interval_ms: Annotated[int, Milliseconds(1)] = 24 * HOUR_MS
     producer_id_expiration_ms: Annotated[int, Milliseconds(1)] = 24 * HOUR_MS
+    tier_url: Annotated[str | None, bucket_url] = None
+    tier_endpoint: Annotated[str | None, http_url] = None
+    tier_object_bytes: Annotated[int, Size(KIB, 4 * GIB)] = 64 * MIB
+    tier_max_delay_ms: Annotated[int, Milliseconds(1)] = 60_000
     topic_defaults: TopicSettings = TopicSettings()

@@ -20,11 +20,16 @@ from workers.api.setting_kinds import (
     Milliseconds,
     Size,
     ratio,
+    switch,
 )
 
 CLEANUP_POLICIES = ("delete", "compact", "compact,delete", "ephemeral")
 _SMALLEST_ROLL_BYTES = MIB
 _SHORTEST_ROLL_MS = 1000
+
+
+def _capped(value: int, applies: bool, retention: int, least: int) -> int:
+    return min(value, max(retention, least)) if applies and retention != UNLIMITED else value
 
 
 class TopicSettings(Struct, frozen=True):
@@ -42,6 +47,9 @@ class TopicSettings(Struct, frozen=True):
     flush_ms: Annotated[int, Milliseconds(0)] = 1000
     max_message_bytes: Annotated[int, Size(1, MAX_RECORD_BYTES)] = 8 * MIB
     ephemeral_buffer_bytes: Annotated[int, Size(KIB)] = 64 * MIB
+    tiered: Annotated[bool, switch] = False
+    local_retention_ms: Annotated[int, Milliseconds(UNLIMITED)] = 24 * HOUR_MS
+    local_retention_bytes: Annotated[int, Size(UNLIMITED)] = UNLIMITED
 
     @property
     def acks_after_sync(self) -> bool:
@@ -60,17 +68,24 @@ class TopicSettings(Struct, frozen=True):
         return "delete" in self.cleanup_policy
 
     @property
-    def roll_bytes(self) -> int:
+    def span_bytes(self) -> int:
         """Retention removes whole segments, so they must not be much larger than it."""
-        if self.expires and self.retention_bytes != UNLIMITED:
-            return min(self.segment_bytes, max(self.retention_bytes, _SMALLEST_ROLL_BYTES))
-        return self.segment_bytes
+        return _capped(self.segment_bytes, self.expires, self.retention_bytes, _SMALLEST_ROLL_BYTES)
+
+    @property
+    def span_ms(self) -> int:
+        return _capped(self.segment_ms, self.expires, self.retention_ms, _SHORTEST_ROLL_MS)
+
+    @property
+    def roll_bytes(self) -> int:
+        """Whole segments leave the disk too."""
+        return _capped(
+            self.span_bytes, self.tiered, self.local_retention_bytes, _SMALLEST_ROLL_BYTES
+        )
 
     @property
     def roll_ms(self) -> int:
-        if self.expires and self.retention_ms != UNLIMITED:
-            return min(self.segment_ms, max(self.retention_ms, _SHORTEST_ROLL_MS))
-        return self.segment_ms
+        return _capped(self.span_ms, self.tiered, self.local_retention_ms, _SHORTEST_ROLL_MS)
 
     @property
     def batch_bytes(self) -> int:
@@ -103,6 +118,9 @@ BROKER_NAMES = {
     "log_flush_interval_messages": "flush_messages",
     "log_flush_interval_ms": "flush_ms",
     "message_max_bytes": "max_message_bytes",
+    "log_tiered": "tiered",
+    "log_local_retention_ms": "local_retention_ms",
+    "log_local_retention_bytes": "local_retention_bytes",
 }
 """The broker settings that are the defaults of topic settings."""
 
@@ -114,6 +132,10 @@ class Topic(Struct, frozen=True):
     partitions: int
     settings: dict[str, SettingValue]
     """Only its own. The others follow the broker's defaults."""
+
+    @property
+    def tiered(self) -> bool:
+        return bool(self.settings.get("tiered"))
 
 
 COORDINATORS = 16
@@ -156,6 +178,8 @@ class Catalog(Body, tag="catalog"):
     topics: dict[str, Topic] = {}  # noqa: RUF012 (msgspec copies it)
     first_version: int = 0
     """The time when it was made, so that no two data directories share their topics' ids."""
+    restored_ms: int = 0
+    """When it was last restored from a bucket. What producers did before that may be lost."""
 
     def with_internal(self) -> dict[str, Topic]:
         return self.topics | INTERNAL

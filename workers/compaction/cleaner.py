@@ -26,7 +26,6 @@ class Cleaner:
         )
         self._awaited: weakref.WeakSet[DiskPartition] = weakref.WeakSet()
         """Those whose job a client has asked for, and has not heard the outcome of."""
-        self.current: DiskPartition | None = None
 
     def consider(self, partition: DiskPartition) -> None:
         """Start a compaction if enough is dirty, or tombstones are due to go."""
@@ -34,13 +33,18 @@ class Cleaner:
             partition.roll()
         if time.monotonic() - self._failed_at.get(partition, -_RETRY_SECONDS) < _RETRY_SECONDS:
             return
+        if (
+            partition.remote
+            and partition.remote.published_offset < partition.manifest.compacted_offset
+        ):
+            return
         sealed = [segment.info for segment in partition.compactable()]
         dirty = sum(i.size for i in sealed if i.end_offset > partition.manifest.compacted_offset)
         threshold = partition.settings.min_cleanable_dirty_ratio * sum(i.size for i in sealed)
         if (dirty and dirty >= threshold) or tombstones_expire_below(partition):
             self._start(partition)
 
-    def demand(self, partition: Partition, before_offset: int) -> asyncio.Task[None] | None:
+    def demand(self, partition: Partition, before_offset: int) -> asyncio.Future[None] | None:
         """Return None if all below that offset is compacted, or else a job to wait for.
 
         What an open transaction holds back does not count.
@@ -61,11 +65,12 @@ class Cleaner:
         if segment and max(segment.info.base_offset, done_offset) < before_offset:
             partition.check_writable()
             partition.roll()
-        within_reach = max((each.info.end_offset for each in partition.compactable()), default=0)
-        if done_offset >= min(before_offset, within_reach) and not tombstones_expire_below(
-            partition
-        ):
+        ends = [each.info.end_offset for each in partition.settled()]
+        wanted = next((end for end in ends if end >= before_offset), ends[-1] if ends else 0)
+        if done_offset >= min(before_offset, wanted) and not tombstones_expire_below(partition):
             return None
+        if partition.remote and partition.remote.published_offset < max(wanted, done_offset):
+            return partition.remote.hurry()
         self._awaited.add(partition)
         return self._start(partition)
 
@@ -78,7 +83,7 @@ class Cleaner:
         error: TailraceError | None = None
         try:
             async with self._turn:
-                self.current = partition
+                partition.compacting = True
                 if not partition.deleted:
                     await Compaction(partition, self._memory_bytes).run()
         except SegmentGoneError:
@@ -91,7 +96,7 @@ class Cleaner:
             _log.exception("compacting %s failed", partition)
             error = InternalError(f"compacting {partition} failed; the broker's log has the cause")
         finally:
-            self.current = None
+            partition.compacting = False
             del self._jobs[partition]
         partition.upkeep_error = error
         self._failed_at.pop(partition, None)

@@ -3,6 +3,9 @@
 Groups of segments are replaced oldest first, each by one change of the manifest. So whenever it is
 cut short, a tombstone is gone only if every older record of its key is, and a marker only if
 its transaction's batches are gone or have become ordinary ones.
+
+Segments in the bucket take part like any other. What replaces them is on this disk, until it has
+been uploaded in its turn.
 """
 
 import contextlib
@@ -22,7 +25,7 @@ from workers.compaction.draft import Draft
 from workers.compaction.key_map import SHARES, KeyMap
 from workers.compaction.rewrite import uncompressed_bytes
 from workers.pacing import Pacer
-from workers.partitions.on_disk import DiskPartition
+from workers.partitions.on_disk import AnySegment, DiskPartition
 from workers.wal.manifest import now_ms
 from workers.wal.segment import Segment
 from workers.wal.store import SegmentGoneError
@@ -34,7 +37,7 @@ _MAX_TOMBSTONE_TIMES = 64
 
 @dataclass
 class _Source:
-    segment: Segment
+    segment: AnySegment
     first_ordinal: int
     """A multiple of 8, so that no two segments share a byte of the bits."""
     tombstones: int = 0
@@ -178,13 +181,13 @@ class Compaction:
             live = info.size * (info.records - source.obsolete) // max(1, info.records)
             if group:
                 too_large = (
-                    live_bytes + live > settings.roll_bytes
+                    live_bytes + live > settings.span_bytes
                     or all_bytes + info.size > _MAX_GROUP_BYTES
                 )
                 # Else old records would outlive their retention by joining ever newer ones.
                 too_long = (
                     settings.expires
-                    and info.written_ms - group[0].segment.info.created_ms > settings.roll_ms
+                    and info.written_ms - group[0].segment.info.created_ms > settings.span_ms
                 )
                 if too_large or too_long or source.damaged or group[-1].damaged:
                     yield group
@@ -197,10 +200,14 @@ class Compaction:
     async def _rewrite(self, group: list[_Source], expired: int) -> int:
         """Make the group one segment, if that changes anything. Return the tombstones left."""
         first, last = group[0].segment.info, group[-1].segment.info
-        has_expired = group[0].tombstones and first.base_offset < expired
-        changes = group[1:] or group[0].obsolete or group[0].transactional or has_expired
-        if group[0].damaged or not changes:
-            return group[0].tombstones
+        shrinks = any(
+            s.obsolete or s.transactional or (s.tombstones and s.segment.info.base_offset < expired)
+            for s in group
+        )
+        # Joining alone is not worth bringing segments back from the bucket.
+        joins = group[1:] and all(isinstance(source.segment, Segment) for source in group)
+        if group[0].damaged or not (shrinks or joins):
+            return sum(source.tombstones for source in group)
         self._check_wanted()
         partition, store = self._partition, self._partition.store
         draft = Draft(
@@ -212,7 +219,7 @@ class Compaction:
                 async for plain, packed in self._pieces(source):
                     ordinal = await draft.copy(plain, packed, ordinal, expired)
                 if source.damaged or ordinal != source.taken_ordinal:
-                    raise StorageError(f"{source.segment.log.path} changed while it was compacted")
+                    raise StorageError(f"a segment of {partition} changed while it was compacted")
             await draft.finish(last.end_offset)
             draft.segment.info.created_ms, draft.segment.info.written_ms = (
                 first.created_ms,

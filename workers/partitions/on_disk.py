@@ -1,4 +1,7 @@
-"""A durable partition: a list of segments, of which only the last may be open."""
+"""A durable partition: a list of segments, of which only the last may be open.
+
+If it is tiered, its `remote` has the offsets that those leave out.
+"""
 
 import asyncio
 import logging
@@ -18,6 +21,8 @@ from workers.api.topics import INTERNAL, Topic, TopicSettings
 from workers.partitions import epochs, retention
 from workers.partitions.base import Partition, Read
 from workers.partitions.snapshots import Snapshots
+from workers.tier.remote import Remote
+from workers.tier.segment import TieredSegment
 from workers.wal.files import storage_error
 from workers.wal.manifest import Manifest, now_ms
 from workers.wal.reader import Run, SegmentReader
@@ -26,9 +31,15 @@ from workers.wal.store import Found, SegmentGoneError, SegmentStore
 from workers.wal.syncing import SyncFailedError
 from workers.wal.watermark import Mark
 
+AnySegment = Segment | TieredSegment
+
 _MAX_LOST_RANGES = 100
 _VITAL_STEP_BYTES = 16 * KIB
 _log = logging.getLogger(__name__)
+
+
+def _base_offset(segment: AnySegment) -> int:
+    return segment.info.base_offset
 
 
 class DiskPartition(Partition):
@@ -43,10 +54,14 @@ class DiskPartition(Partition):
         super().__init__(store.folders, topic, number, settings, manifest)
         self.store = store
         self.segments = [store.open(self.home, info) for info in self.manifest.segments]
-        if self.segments:
-            end_offset = max(self.segments[-1].info.end_offset, self.start_offset)
-            self.segments[-1].info.sealed |= end_offset > self.segments[-1].info.end_offset
-            self.written_offset = self.released_offset = end_offset
+        self.remote: Remote | None = None
+        self.compacting = False
+        """Taking segments from under a compaction would make it start again."""
+        end_offset = max(self.start_offset, manifest.evicted_offset)
+        for last in self.segments[-1:]:
+            last.info.sealed |= end_offset > last.info.end_offset
+            end_offset = max(end_offset, last.info.end_offset)
+        self.written_offset = self.released_offset = end_offset
         self.snapshots = Snapshots(store, self.home)
         self.producers = self.snapshots.restore(self.manifest, self.segments, self.written_offset)
         self.on_marker: Callable[[int, bool], None] | None = None
@@ -69,8 +84,20 @@ class DiskPartition(Partition):
     def open_segment(self) -> Segment | None:
         return self.segments[-1] if self.segments and not self.segments[-1].info.sealed else None
 
+    def all_segments(self) -> list[AnySegment]:
+        """Those on this disk, and the bucket's between them, in order."""
+        if not self.remote:
+            return list(self.segments)
+        return sorted([*self.segments, *self.remote.beside(self.segments)], key=_base_offset)
+
+    def local_at(self, offset: int) -> Segment | None:
+        after = bisect_right(self.segments, offset, key=_base_offset)
+        segment = self.segments[after - 1] if after else None
+        return segment if segment and offset < segment.info.end_offset else None
+
     def describe(self) -> PartOffsets:
         found = super().describe()
+        found.tiered_offset = self.remote.published_offset if self.remote else None
         lost = sorted((first, last) for last, first in self._lost.items())
         found.problems = [f"offsets {a} to {b} are lost" for a, b in lost if b >= self.start_offset]
         found.problems += [str(error) for error in (self._refusal, self.upkeep_error) if error]
@@ -79,10 +106,11 @@ class DiskPartition(Partition):
     def _list(self, segments: list[Segment], **changes: Any) -> None:
         if not self.open_segment and self.manifest.snapshot.offset != self.written_offset:
             # Before retention or compaction can have the batches that it comes from.
+            on_disk_from = _base_offset(self.segments[0]) if self.segments else 0
             changes["snapshot"] = self.snapshots.at_roll(
                 self.producers,
                 self.written_offset,
-                max(self.start_offset, self.manifest.compacted_offset),
+                max(self.start_offset, self.manifest.compacted_offset, on_disk_from),
             )
         self._save(segments=[segment.info for segment in segments], **changes)
         self.segments = segments
@@ -105,6 +133,8 @@ class DiskPartition(Partition):
         else:
             self._put(batch, header, self._folders.check_space(len(batch)) // 2)
         self.snapshots.note_batch(len(batch))
+        if self.remote:
+            self.remote.on_change(len(batch))
         if header.attributes & layout.TRANSACTIONAL:
             self._transactional_end = self.written_offset + header.records
 
@@ -198,9 +228,41 @@ class DiskPartition(Partition):
 
     def expire(self) -> None:
         """Apply the retention settings."""
-        infos = [segment.info for segment in self.segments if segment.info.size]
-        offset = retention.start_offset(infos, self.settings, now_ms())
-        self.delete_records(min(offset, self.released_offset))
+        settings = self.settings
+        if settings.expires:
+            infos = [segment.info for segment in self.all_segments()]
+            keep = settings.retention_ms, settings.retention_bytes
+            offset = retention.start_offset(infos, *keep, now_ms())
+            self.delete_records(min(offset, self.released_offset))
+        self.evict()
+
+    def evict(self) -> None:
+        """Remove the segments that local retention lets go, if the bucket's manifest has them."""
+        settings, remote = self.settings, self.remote
+        if (
+            not (remote and remote.published and settings.tiered)
+            or self.compacting
+            or self._refusal
+        ):
+            return
+        keep = settings.local_retention_ms, settings.local_retention_bytes
+        offset = retention.start_offset([each.info for each in self.segments], *keep, now_ms())
+        gone = [
+            s
+            for s in self.segments
+            if s.info.size > 0 and s.info.end_offset <= offset and remote.has(s)
+        ]
+        if not gone:
+            return
+        try:
+            if gone[-1] is self.open_segment:
+                self._seal(gone[-1])
+            evicted_offset = max(self.manifest.evicted_offset, gone[-1].info.end_offset)
+            self._list([s for s in self.segments if s not in gone], evicted_offset=evicted_offset)
+        except OSError as cause:
+            raise self._disk_error(cause, "evict from") from None
+        for segment in gone:
+            self.store.remove(segment)
 
     def _trim(self, start_offset: int) -> None:
         if segment := self.open_segment:
@@ -211,30 +273,43 @@ class DiskPartition(Partition):
         gone = [s for s in self.segments if s.info.sealed and s.info.end_offset <= start_offset]
         self._list(self.segments[len(gone) :], start_offset=start_offset)
         self.start_offset = start_offset
+        if self.remote:
+            self.remote.drop_below(start_offset)
         for segment in gone:
             self.store.remove(segment)
 
-    def replace(self, old: list[Segment], draft: Segment) -> None:
+    def replace(self, old: list[AnySegment], draft: Segment) -> None:
         """Put a synced draft in the place of the sealed segments whose offsets it covers."""
         if any(segment.retired for segment in old):
             self.store.remove(draft)
             raise SegmentGoneError
-        at = self.segments.index(old[0])
         try:
-            self._list([*self.segments[:at], draft, *self.segments[at + len(old) :]])
+            self._list(
+                sorted([draft, *(s for s in self.segments if s not in old)], key=_base_offset)
+            )
         except OSError:
             on_disk = self._folders.load(self.home)  # The failure may have come after the rename.
             if on_disk and draft.info not in on_disk.segments:
                 self.store.remove(draft)
             raise
         for segment in old:
-            self.store.remove(segment)
+            if isinstance(segment, Segment):
+                self.store.remove(segment)
         self.store.promote(draft)
+        if self.remote:
+            self.remote.on_change(draft.info.size)
 
-    def compactable(self) -> list[Segment]:
+    def settled(self) -> list[AnySegment]:
         """The sealed segments in which no transaction is open."""
         stable_offset = self.stable_offset
-        return [s for s in self.segments if s.info.sealed and s.info.end_offset <= stable_offset]
+        return [
+            s for s in self.all_segments() if s.info.sealed and s.info.end_offset <= stable_offset
+        ]
+
+    def compactable(self) -> list[AnySegment]:
+        """A record must not leave the bucket for the sake of a later one that is not there yet."""
+        limit = self.remote.published_offset if self.remote else self.written_offset
+        return [segment for segment in self.settled() if segment.info.end_offset <= limit]
 
     def note_compacted(self, offset: int, tombstones: list[tuple[int, int]]) -> None:
         self._list(self.segments, compacted_offset=offset, tombstones=tombstones)
@@ -243,7 +318,7 @@ class DiskPartition(Partition):
         if self._flusher:
             self._flusher.cancel()
         if self.deleted:
-            for segment in self.segments:
+            for segment in self.all_segments():
                 segment.retire()
         elif self.open_segment:
             self.store.finish(self.open_segment)
@@ -253,19 +328,27 @@ class DiskPartition(Partition):
 
     # Reading
 
-    async def search(self, segment: Segment, look: Callable[[SegmentReader], Found]) -> Found:
+    async def search(self, segment: AnySegment, look: Callable[[SegmentReader], Found]) -> Found:
+        if isinstance(segment, TieredSegment):
+            return await segment.search(look)
         try:
             return await self.store.search(segment, look)
         except OSError as cause:
             raise self._disk_error(cause, "read") from None
 
-    async def runs(self, segment: Segment, max_bytes: int) -> AsyncIterator[Run]:
-        """All that is in the segment now, intact or lost, from its start."""
-        at, stop = Mark(0, segment.info.base_offset), segment.info.end_offset
+    async def runs(
+        self, segment: AnySegment, max_bytes: int, offsets: range | None = None
+    ) -> AsyncIterator[Run]:
+        """All that is in the segment now, or has those offsets, intact or lost."""
+        offsets = offsets or range(segment.info.base_offset, segment.info.end_offset)
+        at, stop = Mark(0, segment.info.base_offset), offsets.stop
         while at.offset < stop:
-            run = await self.search(segment, methodcaller("step", at, stop, max_bytes))
+            look = ("run_at", offsets.start) if at.offset < offsets.start else ("step", at)
+            run = await self.search(segment, methodcaller(*look, stop, max_bytes))
             if run.data is None:
                 self._note_lost(run)
+            elif self.remote and isinstance(segment, TieredSegment):
+                self.remote.read_ahead(segment, run)
             yield run
             at = run.end
 
@@ -278,8 +361,9 @@ class DiskPartition(Partition):
     async def _read(self, offset: int, stop_offset: int, max_bytes: int) -> Read:
         if offset < self.start_offset:
             return Read(self._part(self.start_offset, "trimmed"))
-        after = bisect_right(self.segments, offset, key=lambda each: each.info.base_offset)
-        segment = self.segments[after - 1]
+        segment = self.local_at(offset)
+        if segment is None:
+            return self._read_tiered(offset, stop_offset, max_bytes)
         stop = min(stop_offset, segment.info.end_offset)
         try:
             run = await self.search(segment, lambda reader: reader.run_at(offset, stop, max_bytes))
@@ -295,6 +379,14 @@ class DiskPartition(Partition):
             return Read(self._part(min(run.end.offset, stop), "lost"))
         return Read(self._part(run.end.offset), run.data, self.store.shareable(segment, run))
 
+    def _read_tiered(self, offset: int, stop_offset: int, max_bytes: int) -> Read:
+        assert self.remote
+        run = self.remote.run_at(offset, stop_offset, max_bytes)
+        if run.data is None:
+            self._note_lost(run)
+            return Read(self._part(min(run.end.offset, stop_offset), "lost"))
+        return Read(self._part(run.end.offset), run.data, run.data)
+
     async def offset_at(self, timestamp_ms: int, inflater: Inflater) -> int | None:
         since, start, end = max(timestamp_ms, layout.NULL), self.start_offset, self.released_offset
 
@@ -309,7 +401,7 @@ class DiskPartition(Partition):
 
         self.check_offset(start)
         try:
-            for segment in self.segments:
+            for segment in self.all_segments():
                 if segment.info.max_timestamp_ms >= since:
                     found = await self.search(segment, look)
                     if found is not None:

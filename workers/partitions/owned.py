@@ -44,7 +44,9 @@ class OwnedPartitions:
         self._changed: set[Partition] = set()
         """Those that were appended to since the last checkpoint."""
         self._next_commit: asyncio.Handle | None = None
-        self.on_catalog: Callable[[], None] | None = None
+        self.on_catalog: list[Callable[[], None]] = []
+        self.on_open: Callable[[DiskPartition], None] | None = None
+        """May raise, and the partition then fails to open."""
 
     def _topic(self, name: str) -> Topic | None:
         return self.catalog.topics.get(name) or INTERNAL.get(name)
@@ -100,6 +102,8 @@ class OwnedPartitions:
                 partition = EphemeralPartition(folders, topic, number, settings, manifest)
             else:
                 partition = DiskPartition(self.store, topic, number, settings, manifest)
+                if self.on_open:
+                    self.on_open(partition)
         except OSError as cause:
             raise storage_error(
                 cause, f"open partition {part.partition} of {topic.name!r}"
@@ -112,8 +116,9 @@ class OwnedPartitions:
         return list(self._open.values())
 
     def on_disk(self) -> list[DiskPartition]:
-        """Those that have segments."""
-        return [p for p in self._open.values() if isinstance(p, DiskPartition) and p.segments]
+        """Those that have segments, here or in the bucket."""
+        durable = (each for each in self._open.values() if isinstance(each, DiskPartition))
+        return [each for each in durable if each.segments or (each.remote and each.remote.segments)]
 
     def apply(self, catalog: Catalog) -> None:
         if catalog.version <= self.catalog.version:
@@ -135,8 +140,8 @@ class OwnedPartitions:
             self._unopened.remove(home)
             self.store.folders.discard_partition(home)
         self.store.folders.empty_trash()
-        if self.on_catalog:
-            self.on_catalog()
+        for tell in self.on_catalog:
+            tell()
 
     def note_written(self, partition: Partition) -> None:
         self._written[partition] = None

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import ipaddress
 import os
 from collections.abc import AsyncIterator, Iterator, Sequence
@@ -35,6 +36,17 @@ def _is_protected(endpoint: str | None) -> bool:
     with contextlib.suppress(ValueError):
         return parts.scheme == "https" or ipaddress.ip_address(parts.hostname or "").is_loopback
     return False
+
+
+@functools.cache
+def start_threads(cpus: tuple[int, ...]) -> None:
+    """obstore starts its threads on first use. They would inherit the pin of a worker's loop."""
+    pinned = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, cpus)
+    try:
+        obstore.delete_async(store.MemoryStore(), [])  # type: ignore[unused-coroutine]
+    finally:
+        os.sched_setaffinity(0, pinned)
 
 
 class Bucket:

@@ -98,6 +98,13 @@ class TransactionCoordinator:
                 break
             self._record(oldest, None)
 
+    def fence_older(self, than_ms: int, now_ms: int) -> None:
+        """After a restore, a producer may be in a transaction whose first records are lost."""
+        for name, state in list(self.states.items()):
+            if state.changed_ms < than_ms:
+                successor = wire.InitProducer(name, self._dice.getrandbits(63), state.timeout_ms)
+                self.init(successor, max(now_ms, than_ms))
+
     # Requests
 
     def init(self, request: wire.InitProducer, now_ms: int) -> wire.ProducerId:

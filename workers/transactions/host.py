@@ -36,6 +36,7 @@ class TransactionHost:
     async def load(self) -> None:
         async for entry in self._state.load():
             self._coordinator.apply(entry.key, entry.value)
+        self._coordinator.fence_older(self._owned.catalog.restored_ms, now_ms())
 
     def close(self) -> None:
         for task in self._finishing.values():

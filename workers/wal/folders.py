@@ -74,9 +74,8 @@ class Folders:
     def tidy(self, home: Home, listing: Manifest) -> None:
         """Finish what a crash cut short. Only what the manifest has superseded is removed."""
         listed = {info.stem: info for info in listing.segments}
-        end_offset = max(
-            [listing.start_offset, *(i.end_offset for i in listing.segments if i.sealed)]
-        )
+        sealed_ends = (info.end_offset for info in listing.segments if info.sealed)
+        end_offset = max(listing.start_offset, listing.evicted_offset, *sealed_ends)
         for path, (stem, kind, draft) in _segment_files(home.folder):
             info = listed.get(stem)
             if info and draft == info.draft_suffix:

@@ -42,6 +42,13 @@ class Index:
         self._counted: int | None = None
         self._tail: list[Entry] = []
         self.last_position = 0
+        self.interval_bytes = INTERVAL_BYTES
+
+    @classmethod
+    def in_memory(cls, base_offset: int, entries: list[Entry], interval_bytes: int) -> "Index":
+        index = cls([], 0, base_offset)
+        index._counted, index._tail, index.interval_bytes = 0, entries, interval_bytes
+        return index
 
     @property
     def _stored(self) -> int:

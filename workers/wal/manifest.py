@@ -80,10 +80,12 @@ class Manifest(Struct):
     epochs: list[tuple[int, int]] = []
     """Each epoch and its first offset, in order."""
     segments: list[SegmentInfo] = []
-    """In order, each starting where the one before it ends."""
+    """In order. From `evicted_offset` on, each starts where the one before it ends."""
     compacted_offset: int = 0
     """Below it, no key has two records."""
     tombstones: list[tuple[int, int]] = []
     """Offsets below which there are tombstones, each with the time when compaction passed it."""
     snapshot: Snapshot = field(default_factory=Snapshot)
     """Taken when a segment is sealed."""
+    evicted_offset: int = 0
+    """Below it, what `segments` leave out is in the bucket."""

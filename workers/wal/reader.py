@@ -1,14 +1,14 @@
 """Finds offsets and times in a segment. Every byte that it returns has passed its CRC."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from tailrace._limits import KIB
 from tailrace._records import layout
 from tailrace._records.walk import DAMAGED, walk_batches
 from workers.wal.damage import find_next_batch
-from workers.wal.index import BY_OFFSET, BY_TIME, INTERVAL_BYTES, Entry, IndexDamagedError
-from workers.wal.segment import Segment
+from workers.wal.index import BY_OFFSET, BY_TIME, INTERVAL_BYTES, Entry, Index, IndexDamagedError
+from workers.wal.manifest import SegmentInfo
 from workers.wal.watermark import Mark
 
 NO_LIMIT = 2**62
@@ -26,10 +26,29 @@ class Run(NamedTuple):
     max_timestamp_ms: int = layout.NULL
 
 
+class Log(Protocol):
+    def read(self, position: int, length: int) -> memoryview: ...
+    def view(self, position: int, length: int) -> memoryview: ...
+    def size(self) -> int: ...
+
+
+class Readable(Protocol):
+    """A segment, wherever it lives."""
+
+    @property
+    def info(self) -> SegmentInfo: ...
+    @property
+    def log(self) -> Log: ...
+    @property
+    def index(self) -> Index: ...
+    @property
+    def reindexed(self) -> bool: ...
+
+
 class SegmentReader:
     """Raises IndexDamagedError if the index is wrong, or lacks entries that it should have."""
 
-    def __init__(self, segment: Segment, *, mapped: bool) -> None:
+    def __init__(self, segment: Readable, *, mapped: bool) -> None:
         self._segment = segment
         self._mapped = mapped
 
@@ -58,7 +77,8 @@ class SegmentReader:
         return Run(start, end, None)
 
     def _after_damage(self, start: Mark) -> Mark:
-        segment, anchor = self._segment, self._segment.end
+        segment = self._segment
+        anchor = Mark(segment.info.size, segment.info.end_offset)
         if start.position >= segment.log.size():
             return anchor
         slot = segment.index.slot_at_most(BY_OFFSET, start.offset) + 1
@@ -80,9 +100,10 @@ class SegmentReader:
     def run_at(self, offset: int, stop_offset: int, max_bytes: int) -> Run:
         """The run whose first batch holds `offset`."""
         at = entry = self._from_index(BY_OFFSET, offset)
+        stride = self._segment.index.interval_bytes
         while True:
             if at.offset < offset:
-                at = self.intact(at, Mark(self._segment.info.size, offset), INTERVAL_BYTES).end
+                at = self.intact(at, Mark(self._segment.info.size, offset), stride).end
             run = self.step(at, stop_offset, max_bytes if at.offset == offset else 1)
             self._check_near(entry, run)
             if run.end.offset > offset:

@@ -1,0 +1,194 @@
+"""Tiering into a MinIO on this machine, which takes its share of the CPUs."""
+
+import asyncio
+import contextlib
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+import obstore
+import psutil
+from obstore.store import S3Store
+
+import tailrace
+from loadtest import minio
+from loadtest.bench.footprint import own_megabytes
+from loadtest.bench.harness import Row, Sample, Suite, broker_processes, cpu_seconds, touch_memory
+from loadtest.bench.speed import SIZE, broker
+from tailrace._limits import GIB, KIB
+from tuning import trials
+from workers.api.data_directory import DataDirectory
+from workers.api.reports import Reports
+from workers.tier.bucket import Bucket
+from workers.tier.restore import restore
+
+_PATIENCE_SECONDS = 300.0
+_INTERVAL_SECONDS, _INTERVALS = 1.0, 40
+
+
+def _tiering(endpoint: str, prefix: str, **settings: str) -> tailrace.EmbeddedBroker:
+    url = f"s3://{minio.BUCKET}/{prefix}"
+    return broker(tier_url=url, tier_endpoint=endpoint, **{"tier_max_delay_ms": "1s"} | settings)
+
+
+def _await_bucket(url: str, topic: str, *, evicted: bool = False) -> None:
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    with tailrace.Admin(url) as admin:
+        while any(
+            p.tiered_offset != p.end_offset or (evicted and p.size_bytes)
+            for p in admin.describe_topic(topic).partitions
+        ):
+            if time.monotonic() > deadline:
+                raise trials.MiscountError("the bucket did not catch up")
+            time.sleep(0.1)
+
+
+def _produce(scale: float) -> Iterator[Sample]:
+    """The CPU counts until the bucket has every record."""
+    count = int(1e7 * scale)
+    with minio.started() as endpoint, _tiering(endpoint, "produce") as running:
+        processes = broker_processes(running.pid)
+        for name, tiered in (("not tiered", False), ("tiered", True)):
+            with trials.scratch_topic(running.url, tiered=tiered) as topic:
+                touch_memory(3 * GIB * scale)
+                before = cpu_seconds(processes)
+                trials.send_many(running.url, topic, count, SIZE)
+                if tiered:
+                    _await_bucket(running.url, topic)
+                yield name, count / (cpu_seconds(processes) - before) / 1e6
+
+
+def _download(endpoint: str, prefix: str) -> float:
+    store = S3Store(
+        minio.BUCKET, prefix=prefix, endpoint=endpoint, client_options={"allow_http": True}
+    )
+    paths = [each["path"] for each in obstore.list(store, "objects").collect()]
+    started = time.perf_counter()
+    size = sum(len(obstore.get(store, path).bytes()) for path in paths)
+    return size / (time.perf_counter() - started)
+
+
+def _restore_seconds(endpoint: str, prefix: str) -> float:
+    with tempfile.TemporaryDirectory() as folder:
+        bucket, started = Bucket(f"s3://{minio.BUCKET}/{prefix}", endpoint), time.perf_counter()
+        asyncio.run(restore(bucket, DataDirectory(folder)))
+        return time.perf_counter() - started
+
+
+@contextlib.contextmanager
+def _watching_memory(url: str) -> Iterator[list[float]]:
+    with tailrace.Admin(url) as admin:
+        workers = [psutil.Process(worker.pid) for worker in admin.info().workers]
+    seen, done = [max(map(own_megabytes, workers))], threading.Event()
+
+    def watch() -> None:
+        while not done.wait(0.05):
+            seen.append(max(map(own_megabytes, workers)))
+
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(watch)
+        try:
+            yield seen
+        finally:
+            done.set()
+
+
+def _read(scale: float) -> Iterator[Sample]:
+    count = int(1e6 * scale)
+    with minio.started() as endpoint:
+        for prefix, records in (("little", max(1, count // 100)), ("much", count)):
+            with _tiering(endpoint, prefix) as running, _watching_memory(running.url) as megabytes:
+                with tailrace.Admin(running.url) as admin:
+                    admin.create_topic("t", tiered=True, local_retention_bytes=0)
+                trials.send_many(running.url, "t", records, KIB)
+                _await_bucket(running.url, "t", evicted=True)
+                _download(endpoint, prefix)  # So that both find MinIO in the same state.
+                rate = trials.consume(running.url, "t", records) * KIB
+            yield f"read {prefix}", rate / 1e9
+            yield f"obstore, {prefix}", _download(endpoint, prefix) / 1e9
+            yield f"memory {prefix}", max(megabytes) - megabytes[0]
+            yield f"{prefix} data", _restore_seconds(endpoint, prefix) * 1e3
+
+
+def _puts(url: str) -> int:
+    with tailrace.Admin(url) as admin:
+        reply = admin._driver.run(admin._core.reports())
+    return sum(w.tier.puts for w in Reports(reply.front, reply.workers).workers if w.tier)
+
+
+def _trickle(scale: float) -> Iterator[Sample]:
+    intervals = max(1, int(_INTERVALS * scale))
+    with minio.started() as endpoint:
+        for name, partitions in (("10 partitions", 10), ("trickle", max(10, int(1000 * scale)))):
+            with (
+                _tiering(endpoint, name.replace(" ", "-"), workers="2") as running,
+                trials.scratch_topic(running.url, partitions, tiered=True) as topic,
+                tailrace.Producer(running.url) as producer,
+            ):
+                before = started = 0.0
+                for interval in range(-2, intervals):
+                    if interval == 0:
+                        before, started = _puts(running.url), time.monotonic()
+                    for partition in range(partitions):
+                        producer.send(topic, bytes(SIZE), partition=partition)
+                    producer.flush()
+                    time.sleep(_INTERVAL_SECONDS * min(1, 10 * scale))
+                puts = (
+                    (_puts(running.url) - before) * _INTERVAL_SECONDS / (time.monotonic() - started)
+                )
+                _await_bucket(running.url, topic)
+            yield name, puts
+
+
+SUITES = {
+    "tier-produce": Suite(
+        _produce,
+        [
+            Row(
+                "`send_many`, tiered",
+                "M records per broker CPU s",
+                "tiered",
+                "not tiered",
+                at_least=0.85,
+            )
+        ],
+        rounds=3,
+    ),
+    "tier-read": Suite(
+        _read,
+        [
+            Row(
+                "Consume 1 GB of 1 KiB from the bucket",
+                "GB/s",
+                "read much",
+                "obstore, much",
+                at_least=0.7,
+            ),
+            Row(
+                "A worker's extra memory, for that and its upload", "MB", "memory much", at_most=256
+            ),
+            Row(
+                "Restore of that, beside a hundredth of it",
+                "ms",
+                "much data",
+                "little data",
+                at_most=2,
+            ),
+        ],
+        rounds=3,
+    ),
+    "tier-trickle": Suite(
+        _trickle,
+        [
+            Row(
+                "1,000 trickling partitions on 2 workers",
+                "puts per interval",
+                "trickle",
+                "10 partitions",
+            )
+        ],
+        rounds=1,
+    ),
+}

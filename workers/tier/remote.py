@@ -1,0 +1,127 @@
+"""One partition's ranges in the bucket.
+
+They leave no hole from the partition's start. Each lies wholly within one local segment, or outside
+them all. One within a segment of another id is *stale*: compaction has replaced its source.
+"""
+
+import asyncio
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterator
+from itertools import islice
+
+from tailrace._limits import MIB
+from workers.tier.cache import READ_AHEAD_CHUNKS, Cache, Chunk
+from workers.tier.documents import Range
+from workers.tier.segment import TieredSegment
+from workers.wal.reader import Run
+from workers.wal.segment import Segment
+from workers.wal.watermark import Mark
+
+_READ_AHEAD_BYTES = 16 * MIB
+
+
+def _base_offset(segment: TieredSegment) -> int:
+    return segment.info.base_offset
+
+
+def _end_offset(segment: TieredSegment) -> int:
+    return segment.info.end_offset
+
+
+class Remote:
+    """`on_change` is told of each change that the bucket is to follow, with its size.
+
+    `hurry` has the backlog uploaded now, and returns what to wait for.
+    """
+
+    def __init__(
+        self,
+        cache: Cache,
+        ranges: list[Range],
+        on_change: Callable[[int], None],
+        hurry: Callable[[], asyncio.Future[None]],
+    ) -> None:
+        self.segments = [TieredSegment(cache, each) for each in ranges]
+        self.on_change = on_change
+        self.hurry = hurry
+        self.published = False
+        """The bucket's manifest has all of `segments`."""
+        self.published_offset = 0
+        self.unpublished_bytes = 0
+        self._cache = cache
+        self._start_offset = 0
+        self._read_ends: dict[int, None] = {}
+        """Where the last few reads ended. One that starts there is likely to go on."""
+
+    def _overlapping(self, base_offset: int, end_offset: int) -> slice:
+        return slice(
+            bisect_right(self.segments, base_offset, key=_end_offset),
+            bisect_left(self.segments, end_offset, key=_base_offset),
+        )
+
+    def beside(self, local: list[Segment]) -> list[TieredSegment]:
+        found, at = [], 0
+        for segment in local:
+            within = self._overlapping(segment.info.base_offset, segment.info.end_offset)
+            found += self.segments[at : within.start]
+            at = max(within.start, within.stop)
+        return found + self.segments[at:]
+
+    def _last_within(self, segment: Segment) -> Range | None:
+        within = self._overlapping(segment.info.base_offset, segment.info.end_offset)
+        return self.segments[within.stop - 1].info if within.start < within.stop else None
+
+    def is_stale(self, segment: Segment) -> bool:
+        last = self._last_within(segment)
+        return last is not None and last.id != segment.info.id
+
+    def taken(self, segment: Segment) -> Mark:
+        """How far the bucket has that segment as it is now, or needs none of it."""
+        last = self._last_within(segment)
+        if last and last.id == segment.info.id:
+            return Mark(last.source_bytes, last.end_offset)
+        if self._start_offset >= segment.info.end_offset:
+            return segment.end
+        return Mark(0, max(segment.info.base_offset, self._start_offset))
+
+    def has(self, segment: Segment) -> bool:
+        return self.taken(segment).offset >= segment.info.end_offset
+
+    def put(self, ranges: list[Range]) -> None:
+        """Add ranges that follow each other, in the place of any that have their offsets."""
+        place = self._overlapping(ranges[0].base_offset, ranges[-1].end_offset)
+        for segment in self.segments[place]:
+            segment.retire()
+        kept = (each for each in ranges if each.end_offset > self._start_offset)
+        self.segments[place] = [TieredSegment(self._cache, each) for each in kept]
+        self.published = False
+
+    def drop_below(self, start_offset: int) -> None:
+        self._start_offset = start_offset
+        gone = bisect_right(self.segments, start_offset, key=_end_offset)
+        for segment in self.segments[:gone]:
+            segment.retire()
+        del self.segments[:gone]
+        self.on_change(0)
+
+    # Reading
+
+    def run_at(self, offset: int, stop_offset: int, max_bytes: int) -> Run:
+        """Raises NotCachedError instead of waiting."""
+        segment = self.segments[bisect_right(self.segments, offset, key=_end_offset)]
+        run = segment.reader().run_at(offset, min(stop_offset, segment.info.end_offset), max_bytes)
+        if offset in self._read_ends:
+            del self._read_ends[offset]
+            self.read_ahead(segment, run)
+        self._read_ends = dict.fromkeys([*self._read_ends, run.end.offset][-READ_AHEAD_CHUNKS:])
+        return run
+
+    def read_ahead(self, segment: TieredSegment, run: Run) -> None:
+        self._cache.read_ahead(islice(self._following(segment, run), READ_AHEAD_CHUNKS))
+
+    def _following(self, segment: TieredSegment, run: Run) -> Iterator[Chunk]:
+        yield from segment.chunks(run.end.position, _READ_AHEAD_BYTES)
+        at = bisect_right(self.segments, segment.info.end_offset, key=_end_offset)
+        for later in self.segments[at : at + READ_AHEAD_CHUNKS]:
+            yield from later.index_chunks()
+            yield from later.chunks(0, _READ_AHEAD_BYTES)

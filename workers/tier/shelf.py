@@ -1,0 +1,151 @@
+"""One worker's manifest: what its partitions have in the bucket, and getting that written down.
+
+    object stored -> its ranges adopted -> manifest on this disk -> in the bucket -> checked
+
+Only after the last step may a segment leave the disk, or an object be deleted. A worker that dies
+in between writes the same manifest again.
+"""
+
+import asyncio
+from bisect import bisect_left
+from collections.abc import Callable
+
+from tailrace._errors import StorageError
+from workers import durable
+from workers.api.topics import Catalog
+from workers.partitions.on_disk import DiskPartition
+from workers.tier import documents
+from workers.tier.bucket import Bucket
+from workers.tier.documents import Entry, Range, TierManifest
+from workers.tier.ledger import Ledger
+from workers.tier.ownership import Listing, Ownership
+from workers.wal.files import storage_error
+from workers.wal.folders import Folders
+from workers.wal.manifest import now_ms
+
+
+class Shelf:
+    def __init__(self, ledger: Ledger, worker: int, folders: Folders, bucket: Bucket) -> None:
+        self.manifest = ledger.load(worker)
+        """As it is on this disk."""
+        self.ownership = Ownership(bucket, ledger.claim)
+        self.sizes = dict(self.manifest.objects)
+        self.has_garbage = True
+        self._path = ledger.path(worker)
+        self._folders = folders
+        self._bucket = bucket
+        self._entries = {(each.topic_id, each.partition): each for each in self.manifest.entries}
+        self._touched: set[DiskPartition] = set()
+        self._confirmed = False
+
+    def ranges_of(self, partition: DiskPartition) -> list[Range]:
+        """For a partition that is being opened. Raises unless they fill what its disk lacks."""
+        entry = self._entries.get((partition.topic.id, partition.number))
+        ranges = (
+            [r for r in entry.ranges if r.end_offset <= partition.written_offset] if entry else []
+        )
+        offset = partition.start_offset
+        for info in sorted(
+            [*ranges, *partition.manifest.segments], key=lambda each: each.base_offset
+        ):
+            if info.base_offset <= offset:
+                offset = max(offset, info.end_offset)
+        if offset < partition.manifest.evicted_offset:
+            raise StorageError(
+                f"{self._path} does not say where offset {offset} of {partition} is in the bucket; "
+                "put that file back, or use 'tailrace tier restore'"
+            )
+        return ranges
+
+    @property
+    def settled(self) -> bool:
+        return self._confirmed and not self._touched
+
+    def is_current(self, partition: DiskPartition | None, catalog: Catalog) -> bool:
+        """Whether the manifest has that partition's start, or with None, the catalog."""
+        if partition is None:
+            return catalog.version == self.manifest.catalog.version
+        entry = self._entries.get((partition.topic.id, partition.number))
+        return partition.start_offset == (entry.start_offset if entry else 0)
+
+    async def check(self) -> Listing:
+        return await self.ownership.check(lambda: [self.manifest])
+
+    def touch(self, partitions: list[DiskPartition]) -> None:
+        self._touched.update(partitions)
+
+    async def publish(self, get_catalog: Callable[[], Catalog]) -> list[DiskPartition]:
+        """Bring the bucket's manifest up to date. Return the partitions that this has settled."""
+        if not self._confirmed:
+            await self.check()
+            await self._confirm()
+        offered = set(self._touched)
+        touched = [each for each in offered if not each.deleted]
+        catalog = get_catalog()
+        ids = {topic.id for topic in catalog.with_internal().values()}
+        entries = {key: entry for key, entry in self._entries.items() if key[0] in ids}
+        for partition in touched:
+            if (entry := _entry(partition)).end_offset:
+                entries[entry.topic_id, entry.partition] = entry
+        if entries != self._entries or catalog.version != self.manifest.catalog.version:
+            await self._save(catalog, entries)
+            await self._confirm()
+        self._touched -= offered
+        for partition in touched:
+            remote = partition.remote
+            assert remote
+            published = entries.get((partition.topic.id, partition.number))
+            remote.published_offset = published.end_offset if published else 0
+            remote.published, remote.unpublished_bytes = True, 0
+        return touched
+
+    async def _save(self, catalog: Catalog, entries: dict[tuple[int, int], Entry]) -> None:
+        old, listed = self.manifest, list(entries.values())
+        objects = documents.named_objects(listed, self.sizes)
+        new = TierManifest(old.stream, old.sequence + 1, now_ms(), catalog, listed, objects)
+        try:
+            await asyncio.to_thread(self._folders.save_document, self._path, new)
+        except OSError as cause:
+            raise storage_error(cause, "write its manifest of the bucket") from None
+        self.has_garbage |= len(objects) < len(self.sizes)
+        self.manifest, self._entries, self.sizes, self._confirmed = (
+            new,
+            entries,
+            dict(objects),
+            False,
+        )
+
+    async def _confirm(self) -> None:
+        manifest, bucket = self.manifest, self._bucket
+        if manifest.sequence:
+            if not await bucket.create(manifest.key, durable.pack(manifest)):
+                found = await bucket.read(manifest.key)
+                source = f"{bucket.url}/{manifest.key}"
+                if (
+                    found is None
+                    or documents.unpack(bytes(found), TierManifest, source) != manifest
+                ):
+                    raise self.ownership.overtaken()
+            listing = await self.check()
+            await bucket.delete(
+                list(map(manifest.stream.key, listing.get(manifest.stream, [])[:-1]))
+            )
+        self._confirmed = True
+
+
+def _entry(partition: DiskPartition) -> Entry:
+    remote = partition.remote
+    assert remote
+    ranges, start_offset = [each.info for each in remote.segments], partition.start_offset
+    end_offset = ranges[-1].end_offset if ranges else start_offset
+    # Where the bucket is behind the compaction, a key may still have two records.
+    stale = (each.info.base_offset for each in partition.segments if remote.is_stale(each))
+    compacted_offset = min(partition.manifest.compacted_offset, next(stale, end_offset))
+    epochs = partition.manifest.epochs
+    below_start, below_end = (
+        bisect_left(epochs, at, key=lambda e: e[1]) for at in (start_offset, end_offset)
+    )
+    epochs = epochs[max(0, below_start - 1) : below_end]
+    return Entry(
+        partition.topic.id, partition.number, start_offset, compacted_offset, epochs, ranges
+    )
