@@ -25,7 +25,7 @@ def open_record(data: Bytes, at: int, end: int) -> tuple[int, int, int, int]:
 
 
 @helper
-def _is_utf8(data: Bytes, at: int, end: int) -> bool:
+def is_utf8(data: Bytes, at: int, end: int) -> bool:
     while at < end:
         lead = u8(data, at)
         at += 1
@@ -66,7 +66,7 @@ def check_records(batch: Bytes, needs_keys: int) -> tuple[int, int, int, int]:
         size = max(key_length, 0) + max(value_length, 0)
         while headers > 0 and at <= stop:
             name_at, name_length, at = read_field(batch, at, stop)
-            if at <= stop and (name_length == NULL or not _is_utf8(batch, name_at, at)):
+            if at <= stop and (name_length == NULL or not is_utf8(batch, name_at, at)):
                 return BAD_HEADER_NAME, count, 0, 0
             _, value_length, at = read_field(batch, at, stop)
             size += name_length + max(value_length, 0)
