@@ -75,3 +75,9 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "The last reload failed, so an older allow-list is in force. See the log."
+      - alert: TailraceTierBehind
+        expr: tailrace_tier_failing == 1 or tailrace_tier_backlog_seconds > 900
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Worker {{ $labels.worker }} cannot keep the bucket up. Run 'tailrace tier status'."

@@ -56,13 +56,13 @@ def describe(name: str, as_json: bool, target: Target) -> None:
         print_json(msgspec.structs.asdict(topic) | {"acks": acks})
         return
     print(f"Topic {topic.name}: {acks}.\n")
-    print_table(
-        ("partition", "start offset", "end offset", "size"),
-        [
-            (p.id, p.start_offset, p.end_offset, format_bytes(p.size_bytes))
-            for p in topic.partitions
-        ],
-    )
+    heads = "partition", "start offset", "end offset", "size", "tiered offset"
+    rows = [
+        (p.id, p.start_offset, p.end_offset, format_bytes(p.size_bytes), p.tiered_offset)
+        for p in topic.partitions
+    ]
+    columns = slice(None if topic.settings["tiered"] else -1)
+    print_table(heads[columns], (row[columns] for row in rows))
     for partition in topic.partitions:
         for problem in partition.problems:
             print(printable(f"Problem in partition {partition.id}: {problem}"))

@@ -29,8 +29,9 @@ _INTERVAL_SECONDS, _INTERVALS = 1.0, 40
 
 
 def _tiering(endpoint: str, prefix: str, **settings: str) -> tailrace.EmbeddedBroker:
+    often = {"tier_max_delay_ms": "1s", "log_retention_check_interval_ms": "1s"}
     url = f"s3://{minio.BUCKET}/{prefix}"
-    return broker(tier_url=url, tier_endpoint=endpoint, **{"tier_max_delay_ms": "1s"} | settings)
+    return broker(tier_url=url, tier_endpoint=endpoint, **often | settings)
 
 
 def _await_bucket(url: str, topic: str, *, evicted: bool = False) -> None:
@@ -101,7 +102,7 @@ def _read(scale: float) -> Iterator[Sample]:
         for prefix, records in (("little", max(1, count // 100)), ("much", count)):
             with _tiering(endpoint, prefix) as running, _watching_memory(running.url) as megabytes:
                 with tailrace.Admin(running.url) as admin:
-                    admin.create_topic("t", tiered=True, local_retention_bytes=0)
+                    admin.create_topic("t", tiered=True, local_retention_ms=1000)
                 trials.send_many(running.url, "t", records, KIB)
                 _await_bucket(running.url, "t", evicted=True)
                 _download(endpoint, prefix)  # So that both find MinIO in the same state.

@@ -207,10 +207,14 @@ def test_the_log_is_json_lines_and_rotates(serve, tmp_path):
 
 
 def test_prometheus_takes_the_metrics_and_the_rules_and_fires_an_alert(serve, need, tmp_path):
-    broker, rules = Watched(serve, "--workers", 1), ROOT / "deploy/alerts.yml"
+    tiering = "--set", f"tier_url=file://{tmp_path}/bucket", "--set", "log_tiered=true"
+    broker, rules = Watched(serve, "--workers", 1, *tiering), ROOT / "deploy/alerts.yml"
     produce(broker.url, "t", [b"v"])
     with tailrace.Consumer(broker.url, "t", group="g"):
         wait_until(lambda: broker.metric("group_lag"))
+    assert (
+        broker.metric("tier_backlog_bytes", topic="t") == broker.metric("log_bytes", topic="t") > 0
+    )
     text = broker.get("/metrics")[1]
     subprocess.run([need("promtool"), "check", "metrics"], input=text.encode(), check=True)
     subprocess.run([need("promtool"), "check", "rules", rules], check=True)

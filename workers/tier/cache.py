@@ -10,13 +10,13 @@ from typing import NamedTuple
 from tailrace._errors import BrokerUnavailableError, TailraceError
 from tailrace._limits import KIB, MIB
 
-CHUNK_BYTES = 2 * MIB
-READ_AHEAD_CHUNKS = 8
+CHUNK_BYTES = 4 * MIB
+READ_AHEAD_CHUNKS = 4
 _CAPACITY_BYTES = 96 * MIB
 """The largest batch has to fit."""
 _ENTRY_BYTES = KIB
-_MAX_LOADS = 16
-_MAX_UNUSED = 16
+_MAX_LOADS = 8
+_MAX_UNUSED = 8
 """Of the chunks that were read ahead. More would push each other out before their readers came."""
 _UNUSED_SECONDS = 5.0
 _FAILURE_SECONDS = 0.5

@@ -132,7 +132,8 @@ class Merge:
     async def pieces(self) -> AsyncIterator[Payload]:
         for window in self._windows:
             self.late = time.monotonic() > self._deadline
-            if self.packer.full or self.late:
+            size = sum(each.info.size for each in window.segments)
+            if self.late or (self.packer.size and size > self.packer.room_bytes):
                 return
             try:
                 async for piece in self._pack(window):

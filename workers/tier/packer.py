@@ -20,6 +20,8 @@ from workers.wal.manifest import SegmentInfo
 from workers.wal.reader import Run
 
 _LENT_BYTES = 256 * KIB
+_LEAST_STEPS = 16
+"""An object passes its limit by one step at most, or by one batch."""
 MAX_RANGE_BYTES = 64 * MIB
 """So much has to fit the cache, for the search past a damaged batch without an index."""
 
@@ -35,8 +37,12 @@ class Packer:
         self._index: list[Entry] = []
 
     @property
+    def room_bytes(self) -> int:
+        return self._limit_bytes - self.size
+
+    @property
     def full(self) -> bool:
-        return self.size >= self._limit_bytes
+        return self.room_bytes <= 0
 
     async def pack(
         self,
@@ -52,7 +58,7 @@ class Packer:
         The ranges take their id and times from `like`. Unless `whole`, stop at a full object.
         """
         self._ranges, self._open = ranges, None
-        step = min(INDEX_INTERVAL_BYTES, self._limit_bytes)
+        step = min(INDEX_INTERVAL_BYTES, self._limit_bytes // _LEAST_STEPS)
         for segment, offsets in sources:
             async for run in partition.runs(segment, step, offsets):
                 if run.data is None or (self._open and self._open.size >= MAX_RANGE_BYTES):

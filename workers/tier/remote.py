@@ -9,15 +9,15 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator
 from itertools import islice
 
-from tailrace._limits import MIB
-from workers.tier.cache import READ_AHEAD_CHUNKS, Cache, Chunk
+from workers.tier.cache import CHUNK_BYTES, READ_AHEAD_CHUNKS, Cache, Chunk
 from workers.tier.documents import Range
 from workers.tier.segment import TieredSegment
 from workers.wal.reader import Run
 from workers.wal.segment import Segment
 from workers.wal.watermark import Mark
 
-_READ_AHEAD_BYTES = 16 * MIB
+_READ_AHEAD_BYTES = READ_AHEAD_CHUNKS * CHUNK_BYTES
+_FOLLOWED_READERS = 8
 
 
 def _base_offset(segment: TieredSegment) -> int:
@@ -50,7 +50,7 @@ class Remote:
         self.unpublished_bytes = 0
         self._cache = cache
         self._start_offset = 0
-        self._read_ends: dict[int, None] = {}
+        self._read_ends: dict[int, tuple[TieredSegment, Mark]] = {}
         """Where the last few reads ended. One that starts there is likely to go on."""
 
     def _overlapping(self, base_offset: int, end_offset: int) -> slice:
@@ -109,11 +109,17 @@ class Remote:
     def run_at(self, offset: int, stop_offset: int, max_bytes: int) -> Run:
         """Raises NotCachedError instead of waiting."""
         segment = self.segments[bisect_right(self.segments, offset, key=_end_offset)]
-        run = segment.reader().run_at(offset, min(stop_offset, segment.info.end_offset), max_bytes)
-        if offset in self._read_ends:
-            del self._read_ends[offset]
+        reader, stop = segment.reader(), min(stop_offset, segment.info.end_offset)
+        last, mark = self._read_ends.get(offset, (None, None))
+        if last is segment and mark:
+            run = reader.step(mark, stop, max_bytes)
+        else:
+            run = reader.run_at(offset, stop, max_bytes)
+        if self._read_ends.pop(offset, None):
             self.read_ahead(segment, run)
-        self._read_ends = dict.fromkeys([*self._read_ends, run.end.offset][-READ_AHEAD_CHUNKS:])
+        self._read_ends[run.end.offset] = segment, run.end
+        if len(self._read_ends) > _FOLLOWED_READERS:
+            del self._read_ends[next(iter(self._read_ends))]
         return run
 
     def read_ahead(self, segment: TieredSegment, run: Run) -> None:

@@ -6,14 +6,14 @@ from collections.abc import Callable
 
 import msgspec
 
-from tailrace._limits import KIB
+from tailrace._limits import MIB
 from workers.tier.cache import CHUNK_BYTES, Cache, Chunk, NotCachedError
 from workers.tier.documents import Range
 from workers.wal.index import Entry, Index
 from workers.wal.reader import SegmentReader
 from workers.wal.store import Found, SegmentGoneError
 
-INDEX_INTERVAL_BYTES = 512 * KIB
+INDEX_INTERVAL_BYTES = 2 * MIB
 _decode_index = msgspec.msgpack.Decoder(list[Entry]).decode
 
 
