@@ -57,8 +57,8 @@ def describe(name: str, as_json: bool, target: Target) -> None:
         return
     print(f"Topic {topic.name}: {acks}.\n")
     heads = "partition", "start offset", "end offset", "size", "tiered offset"
-    rows = [
-        (p.id, p.start_offset, p.end_offset, format_bytes(p.size_bytes), p.tiered_offset)
+    rows: list[list[object]] = [
+        [p.id, p.start_offset, p.end_offset, format_bytes(p.size_bytes), p.tiered_offset]
         for p in topic.partitions
     ]
     columns = slice(None if topic.settings["tiered"] else -1)
