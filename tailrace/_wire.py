@@ -195,6 +195,8 @@ class PartOffsets(Struct):
     tiered_offset: int | None = None
     problems: list[str] = []
     error: Error | None = None
+    epoch: int = 0
+    """Of the last record. It may go with any offset up to the end, in a fetch or a commit."""
 
 
 class Offsets(Body, tag="offsets"):

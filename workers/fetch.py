@@ -76,14 +76,14 @@ class PendingFetch:
         parts: list[wire.FetchedPart] = []
         payloads: Payloads = []
         budget = max(1, min(self._request.max_bytes, MAX_FETCH_BYTES))
-        self._awaited = []
+        self._awaited, colds = [], []
         for asked in self._request.parts:
             try:
                 found = await self._read_part(asked, budget)
             except NotCachedError as cold:  # The other parts do not wait for it.
                 if len(self._awaited) < _LOADS_PER_FETCH:
                     self._awaited.append(_failed(asked, cold))
-                    cold.load(self._woken)
+                    colds.append(cold.load)
                 continue
             except TailraceError as error:
                 found = _failed(asked, error), memoryview(b"")
@@ -93,6 +93,8 @@ class PendingFetch:
                 budget -= len(found[1])
                 if budget <= 0:
                     break
+        for load in colds:
+            load(None if parts else self._woken)
         return parts, payloads
 
     async def _read_part(

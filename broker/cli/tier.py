@@ -59,8 +59,11 @@ def _open(
 
 @tier.command()
 @_broker_settings
+@click.option("--partial", is_flag=True, help="Go on although a worker's manifest is missing.")
 @options.as_json
-def restore(config: Path | None, data_dir: str | None, settings: Pairs, as_json: bool) -> None:
+def restore(
+    config: Path | None, data_dir: str | None, settings: Pairs, partial: bool, as_json: bool
+) -> None:
     """Make a new data directory from the bucket alone, and print where each partition ends.
 
     The records stay in the bucket. The broker that wrote them cannot use it any more.
@@ -68,7 +71,7 @@ def restore(config: Path | None, data_dir: str | None, settings: Pairs, as_json:
     from workers.tier import restore as restoring
 
     bucket, directory = _open(config, data_dir, settings)
-    contents, problems = asyncio.run(restoring.restore(bucket, directory))
+    contents, problems = asyncio.run(restoring.restore(bucket, directory, partial=partial))
     _print_contents(contents, as_json)
     for problem in problems:
         say(f"Warning: {problem}")
@@ -122,7 +125,9 @@ def status(
     if config or data_dir or settings:
         from workers.tier.restore import look
 
-        _print_contents(asyncio.run(look(_open(config, data_dir, settings)[0])), as_json)
+        contents = asyncio.run(look(_open(config, data_dir, settings)[0]))
+        _print_contents(contents, as_json)
+        contents.check_whole()
         return
     workers = _fresh_reports(options.connect(target)).workers
     topics = defaultdict[str, _TopicStatus](_TopicStatus)

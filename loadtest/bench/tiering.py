@@ -120,7 +120,7 @@ def _puts(url: str) -> int:
 
 
 def _trickle(scale: float) -> Iterator[Sample]:
-    intervals = max(1, int(_INTERVALS * scale))
+    intervals = max(3, int(_INTERVALS * scale))
     with minio.started() as endpoint:
         for name, partitions in (("10 partitions", 10), ("trickle", max(10, int(1000 * scale)))):
             with (
@@ -135,7 +135,7 @@ def _trickle(scale: float) -> Iterator[Sample]:
                     for partition in range(partitions):
                         producer.send(topic, bytes(SIZE), partition=partition)
                     producer.flush()
-                    time.sleep(_INTERVAL_SECONDS * min(1, 10 * scale))
+                    time.sleep(_INTERVAL_SECONDS)
                 puts = (
                     (_puts(running.url) - before) * _INTERVAL_SECONDS / (time.monotonic() - started)
                 )
@@ -188,6 +188,7 @@ SUITES = {
                 "puts per interval",
                 "trickle",
                 "10 partitions",
+                at_most=1.5,
             )
         ],
         rounds=1,

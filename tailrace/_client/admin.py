@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import UTC, datetime, timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -24,6 +24,12 @@ DEFAULT_TIMEOUT = 15.0
 _PARTS_PER_REQUEST = 1024
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _Kind = Callable[[list[Any]], wire.OffsetsRequest]
+
+
+class Place(NamedTuple):
+    offset: int
+    epoch: int
+    """By which the reader is told if the log goes back to before that offset."""
 
 
 def _settings(settings: Mapping[str, object]) -> dict[str, SettingValue]:
@@ -81,28 +87,29 @@ class AdminCore:
 
     def resolve(
         self, slots: Iterable[wire.Slot], start: Start, isolation: Isolation
-    ) -> Script[list[int]]:
-        """The offset that `start` stands for in each partition."""
+    ) -> Script[list[Place]]:
+        """What `start` stands for in each partition."""
         ms = None
         if isinstance(start, datetime):
             # Rounded up, since a record of the millisecond that it lies in may be older than it.
             ms = -((_EPOCH - start) // timedelta(milliseconds=1))
         parts = [wire.OffsetsPart(*slot, ms) for slot in slots]
-        offsets = []
+        places = []
         for part, found in zip(parts, (yield from self.offsets(parts)), strict=True):
             if start == "earliest":
-                offsets.append(found.start_offset)
+                offset = found.start_offset
             elif not isinstance(start, int):
                 end = found.stable_offset if isolation == "read_committed" else found.end_offset
-                offsets.append(end if found.offset is None else found.offset)
+                offset = end if found.offset is None else found.offset
             elif start <= found.end_offset:
-                offsets.append(start)
+                offset = start
             else:
                 raise OffsetOutOfRangeError(
                     f"offset {start} is past the end ({found.end_offset}) of partition "
                     f"{part.partition} of topic {part.topic!r}"
                 )
-        return offsets
+            places.append(Place(offset, found.epoch))
+        return places
 
     def _change(self, request: wire.CatalogRequest) -> Script[None]:
         arguments.topic_name(request.topic)

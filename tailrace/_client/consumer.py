@@ -14,7 +14,7 @@ from operator import attrgetter, length_hint
 from typing import TYPE_CHECKING, get_args
 
 from tailrace._client import arguments
-from tailrace._client.admin import AdminCore
+from tailrace._client.admin import AdminCore, Place
 from tailrace._client.fetcher import Cursor, Fetcher
 from tailrace._client.membership import GroupOptions
 from tailrace._client.session import NEVER, Script, Session
@@ -112,8 +112,8 @@ class ConsumerCore:
     # What a group does otherwise
 
     def _place(self, cursors: list[Cursor], start: Start) -> Script[None]:
-        for cursor, offset in (yield from self._resolve(cursors, start)).items():
-            cursor.move(offset)
+        for cursor, place in (yield from self._places(cursors, start)).items():
+            cursor.move(*place)
 
     def _forget(self, topic: str) -> None:
         """Note that it was deleted."""
@@ -185,16 +185,20 @@ class ConsumerCore:
                     self._move(self._cursors.pop(key), 0, 0)
             raise UnknownTopicError(f"topic {name!r} was deleted")
 
-    def _resolve(self, cursors: Iterable[Cursor], start: Start) -> Script[dict[Cursor, int]]:
+    def _places(self, cursors: Iterable[Cursor], start: Start) -> Script[dict[Cursor, Place]]:
         asked = list(cursors)
         slots = [cursor.slot for cursor in asked]
-        offsets = yield from self._admin.resolve(slots, start, self._options.isolation)
-        return dict(zip(asked, offsets, strict=True))
+        places = yield from self._admin.resolve(slots, start, self._options.isolation)
+        return dict(zip(asked, places, strict=True))
+
+    def _resolve(self, cursors: Iterable[Cursor], start: Start) -> Script[dict[Cursor, int]]:
+        places = yield from self._places(cursors, start)
+        return {cursor: place.offset for cursor, place in places.items()}
 
     def seek(self, topic: str, partition: int, start: Start) -> Script[None]:
         cursor = self._cursor(topic, partition)
-        offsets = yield from self._resolve([cursor], arguments.start(start))
-        self._move(cursor, offsets[cursor], 0)
+        places = yield from self._places([cursor], arguments.start(start))
+        self._move(cursor, *places[cursor])
 
     def ends(self, until: Start = "latest") -> Script[Ends]:
         """Where each partition ends now, or reaches `until` if that is sooner."""

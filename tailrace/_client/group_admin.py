@@ -76,8 +76,11 @@ class GroupAdminCore:
         parts = []
         for start in set(places.values()):
             slots = [slot for slot, place in places.items() if place == start]
-            offsets = yield from self._topics.resolve(slots, start, "read_committed")
-            parts += [wire.FetchPart(*s, offset=n) for s, n in zip(slots, offsets, strict=True)]
+            found = yield from self._topics.resolve(slots, start, "read_committed")
+            parts += [
+                wire.FetchPart(*slot, offset=offset, epoch=epoch)
+                for slot, (offset, epoch) in zip(slots, found, strict=True)
+            ]
         # Without parts it changes nothing, but is refused as the real one would be.
         yield from self._ask(wire.Commit(name, [] if dry_run else parts), wire.Done)
         return dict(sorted(((part.topic, part.partition), part.offset) for part in parts))

@@ -11,6 +11,7 @@ from typing import Self
 
 from tailrace import _wire as wire
 from tailrace._client import arguments
+from tailrace._client.admin import Place
 from tailrace._client.consumer import ConsumerCore, ConsumerOptions, Ends, Key, Positions
 from tailrace._client.fetcher import Cursor
 from tailrace._client.membership import GroupOptions, Membership, OnPartitions
@@ -230,9 +231,9 @@ class GroupConsumerCore(ConsumerCore):
         cursors = [cursor for cursor in cursors if cursor.slot not in pending]
         new = [cursor for cursor in cursors if cursor not in self._holdings]
         unknown = [cursor for cursor in new if cursor.slot not in commits]
-        starts: dict[Cursor, int] = {}
+        starts: dict[Cursor, Place] = {}
         for start in {self._starts[cursor] for cursor in unknown}:
-            starts |= yield from self._resolve(
+            starts |= yield from self._places(
                 [c for c in unknown if self._starts[c] == start], start
             )
         if self._membership and self._membership.member is not member:
@@ -242,9 +243,9 @@ class GroupConsumerCore(ConsumerCore):
         for cursor in cursors:
             found, holding = commits.get(cursor.slot), self._holdings.get(cursor)
             if holding is None:
-                holding = _Holding(found or (starts[cursor], 0), None)
+                holding = _Holding(found or starts[cursor], None)
                 if not found and self._starts[cursor] != "earliest":  # "latest" must not move on.
-                    self._starts[cursor] = starts[cursor]
+                    self._starts[cursor] = starts[cursor].offset
             elif found and found[0] != holding.committed:
                 holding.anchor = found
             holding.committed = found[0] if found else None
@@ -349,10 +350,11 @@ class GroupConsumerCore(ConsumerCore):
 
     def commit(self, offsets: Offsets) -> Script[None]:
         places = self._positions() if offsets is None else self._exact(offsets)
+        ahead: dict[Cursor, Place] = {}
         for cursor, offset in places.items():
             if offset > cursor.offset:  # Past the end, it would stop every later member.
-                yield from self._resolve([cursor], offset)
-        request = self._request(places)
+                ahead |= yield from self._places([cursor], offset)
+        request = self._request(places, ahead)
         if request and self._in_transaction:
             raise InvalidArgumentError("the consumer is in a transaction, which commits for it")
         if request:
@@ -410,7 +412,9 @@ class GroupConsumerCore(ConsumerCore):
             f"{cursor.partition} of topic {cursor.topic!r} any more"
         )
 
-    def _request(self, offsets: dict[Cursor, int]) -> wire.Commit | None:
+    def _request(
+        self, offsets: dict[Cursor, int], ahead: dict[Cursor, Place] | None = None
+    ) -> wire.Commit | None:
         if not offsets:
             return None
         member = None
@@ -419,8 +423,7 @@ class GroupConsumerCore(ConsumerCore):
             raise error if isinstance(error, FencedError) else self._lost(next(iter(offsets)))
         self._sequence += 1
         parts = [
-            # Of offsets that it has not reached, it knows no epoch.
-            wire.FetchPart(*c.slot, offset=offset, epoch=c.epoch if offset <= c.offset else 0)
+            wire.FetchPart(*c.slot, offset=offset, epoch=(ahead or {}).get(c, c).epoch)
             for c, offset in offsets.items()
         ]
         return wire.Commit(self._group.name, parts, member, self._sequence)

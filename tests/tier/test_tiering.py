@@ -9,15 +9,18 @@ import signal
 import threading
 from datetime import UTC, datetime
 
+import psutil
 import pytest
 
 import tailrace
+from broker.cli import options
 from loadtest import minio, proxy
 from tailrace._limits import MIB
-from tests.support import cli, info, produce, records, values, wait_until
+from tests.support import cli, gone, info, produce, records, values, wait_until
 from tests.workers.log import flip
 from workers import durable
 from workers.tier.bucket import Bucket
+from workers.tier.documents import TierManifest
 
 EVICTED = {"tiered": True, "local_retention_bytes": 0}
 
@@ -41,11 +44,11 @@ class Site:
         self.admin = self._stack.enter_context(tailrace.Admin(broker.url))
         return broker
 
-    def tier(self, command, name):
+    def tier(self, command, name, *flags):
         pairs = [
             part for key, value in self.settings.items() for part in ("--set", f"{key}={value}")
         ]
-        return cli("tier", command, "--data-dir", self.folder / name, *pairs, "--json")
+        return cli("tier", command, "--data-dir", self.folder / name, *pairs, *flags, "--json")
 
     def keys(self, folder):
         bucket = Bucket(self.settings["tier_url"], self.settings.get("tier_endpoint"))
@@ -158,6 +161,8 @@ def test_a_restore_has_topics_offsets_and_transactions_and_tells_who_went_furthe
 
     faults.rule = lambda *_: 503
     produce(url, "t", [b"never uploaded"] * 2)
+    at_the_end = tailrace.Consumer(url, "t", start="latest")
+    at_the_end.__enter__()
     ahead, of_plain = tailrace.Consumer(url, "t"), tailrace.Consumer(url, "plain")
     assert len(list(ahead.read_to_end())) == 4
     (transaction := producer.transaction()).__enter__()
@@ -176,12 +181,13 @@ def test_a_restore_has_topics_offsets_and_transactions_and_tells_who_went_furthe
     assert 0 < len(downloads) < 10  # Of the coordinators' logs.
     assert not list(site.folder.glob("new/topics/t/0/*.log"))
     site.start("new", workers=3, listen=url)
-    with producer, ahead, of_plain:
+    with producer, ahead, of_plain, contextlib.closing(at_the_end):
         with pytest.raises(tailrace.FencedError):
             transaction.__exit__(None, None, None)
         assert produce(url, "t", [b"c", b"d", b"e"]).offset == 5
-        with pytest.raises(tailrace.LogRewoundError):
-            ahead.poll(60)
+        for reader in (ahead, at_the_end):
+            with pytest.raises(tailrace.LogRewoundError):
+                reader.poll(60)
         assert [record.value for record in ahead.read_to_end()] == [b"c", b"d", b"e"]
         with pytest.raises(tailrace.UnknownTopicError):
             of_plain.poll(60)
@@ -357,10 +363,11 @@ def test_a_missing_or_damaged_object_is_a_lost_gap_and_a_missing_bucket_is_not(l
 
 def test_damage_in_a_large_range_costs_one_batch_even_without_its_index(local):
     url = local.start(tier_max_delay_ms="1h", tier_object_bytes="6MB").url
-    local.admin.create_topic("t", **EVICTED)
+    local.admin.create_topic("t", tiered=True)
     sent = [os.urandom(100_000) for _ in range(60)]
     for value in sent:
         produce(url, "t", [value])
+    local.admin.alter_topic("t", **EVICTED)
     local.await_evicted("t")
     (path,) = local.folder.glob("bucket/objects/*")
     flip(path, 3_050_000)
@@ -368,6 +375,102 @@ def test_damage_in_a_large_range_costs_one_batch_even_without_its_index(local):
     gaps = []
     assert values(url, "t", on_gap=gaps.append) == sent[:30] + sent[31:]
     assert gaps == [tailrace.Gap("t", 0, 30, 30, "lost")]
+
+
+def test_a_clean_stop_during_an_upload_uploads_what_has_come_since(site, faults):
+    broker, uploading = site.start(workers=1), threading.Event()
+    site.admin.create_topic("t", tiered=True)
+    router = psutil.Process(info(broker.url).router_pid)
+
+    def hold_until_the_stop(request, _):
+        if "/objects/" in request.path and not uploading.is_set():
+            uploading.set()
+            wait_until(
+                lambda: (
+                    gone(router)
+                    and (site.folder / "data/topics/t/0/00000000000000000000.log").stat().st_size
+                    < 1000
+                )
+            )
+
+    faults.rule = hold_until_the_stop
+    produce(broker.url, "t", [b"first"])
+    assert uploading.wait(60)
+    produce(broker.url, "t", [b"second"])
+    broker.close()
+    assert json.loads(site.tier("status", "x").stdout)["partitions"][0]["end_offset"] == 2
+
+
+def test_a_partition_that_cannot_be_read_shows_and_holds_up_no_other(local):
+    broker = local.start(workers=1, tier_object_bytes="2kB")
+    produce(broker.url, "bad", numbered(0, 100))
+    local.admin.alter_topic("bad", segment_bytes=1)
+    produce(broker.url, "bad", [b"in the next segment"])
+    broker.restart()
+    path = min(local.folder.glob("data/topics/bad/0/*.log"))
+    path.rename(away := local.folder / "away")
+    path.mkdir()
+    local.admin.alter_topic("bad", tiered=True)
+    wait_until(lambda: "'bad'" in "".join(status(broker.url)["errors"]))
+    local.admin.create_topic("good", **EVICTED)
+    produce(broker.url, "good", [b"v"])
+    local.await_evicted("good")
+    path.rmdir()
+    away.rename(path)
+    broker.restart()
+    local.await_tiered("bad")
+
+
+def test_an_unfinished_or_old_copy_of_the_bucket_is_refused(local):
+    broker, bucket = local.start(workers=2), local.folder / "bucket"
+    local.admin.create_topic("t", partitions=2, **EVICTED)
+    for n in range(4):
+        produce(broker.url, "t", numbered(0, 20), keys=numbered(0, 20))
+        local.await_evicted("t")
+        if n == 0:
+            broker.close()
+            shutil.copytree(bucket, local.folder / "old")
+            broker = local.start(workers=2)
+    broker.close()
+    with pytest.raises(tailrace.StartupError, match="old copy of the bucket"):
+        local.start(workers=2, tier_url=(local.folder / "old").as_uri())
+    shutil.rmtree(bucket / "manifests/1-2-1")
+    assert b"no manifest of workers [1]" in local.tier("restore", "new").stderr
+    assert len(local.keys("owners")) == 1
+    assert local.tier("restore", "new", "--partial").returncode == 0
+
+
+def test_the_bucket_covers_damage_on_disk_and_is_not_given_up_with_a_lost_folder(local):
+    broker = local.start()
+    local.admin.create_topic("t", tiered=True)
+    produce(broker.url, "t", numbered(0, 100))
+    local.await_tiered("t")
+    broker.close()
+    flip(next(local.folder.glob("data/topics/t/0/*.log")), 500)
+    with local.start() as broker:
+        assert values(broker.url, "t") == numbered(0, 100)
+    for folder in ("topics/t", "in-use"):
+        shutil.rmtree(local.folder / "data" / folder)
+    with pytest.raises(tailrace.StorageError, match="tier restore"):
+        produce(local.start().url, "t", [b"v"])
+
+
+def test_a_reader_of_many_cold_partitions_downloads_each_chunk_about_once(local):
+    broker, value = local.start(workers=1), os.urandom(64_000)
+    local.admin.create_topic("t", partitions=32, tiered=True)
+    with tailrace.Producer(broker.url) as producer:
+        for partition in range(32):
+            producer.send_many("t", [value] * 64, partition=partition).result()
+    local.admin.alter_topic("t", **EVICTED)
+    local.await_evicted("t")
+    broker.close()
+    manifest = max(local.folder.glob("bucket/manifests/*/*"))
+    entries = durable.unpack(manifest.read_bytes(), TierManifest, manifest).entries
+    chunks = sum(1 + bool(each.index_bytes) for entry in entries for each in entry.ranges)
+    url = local.start(workers=1).url
+    assert len(values(url, "t")) == 32 * 64
+    status(url)
+    assert chunks / 2 <= options.reports(local.admin).workers[0].tier.gets < 1.5 * chunks
 
 
 def test_the_largest_record_comes_back_from_the_bucket(local):

@@ -72,8 +72,10 @@ class Partition(ABC):
         self.topic, self.settings = topic, settings
 
     def describe(self) -> PartOffsets:
+        end_offset = self.released_offset
+        epoch = epochs.before(self.manifest.epochs, end_offset)
         return PartOffsets(
-            self.start_offset, self.released_offset, self.stable_offset, self.size_bytes
+            self.start_offset, end_offset, self.stable_offset, self.size_bytes, epoch=epoch
         )
 
     @property

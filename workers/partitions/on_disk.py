@@ -375,6 +375,8 @@ class DiskPartition(Partition):
         if run.data is None:
             if segment.sync_failure and run.end > segment.synced:  # The journal may have them.
                 raise StorageError(f"the end of {self} cannot be read until a restart")
+            if self.remote and self.remote.backs(segment, offset):
+                return self._read_tiered(offset, stop_offset, max_bytes)
             self._note_lost(run)
             return Read(self._part(min(run.end.offset, stop), "lost"))
         return Read(self._part(run.end.offset), run.data, self.store.shareable(segment, run))

@@ -99,6 +99,8 @@ class Bucket:
     async def read(self, key: str, start: int = 0, length: int | None = None) -> memoryview | None:
         """As much of that range as the object has, or None if it, or the bucket, is missing."""
         self.gets += 1
+        if self._folder and not self._folder.is_dir():
+            return None
         with self._asking("read from"), contextlib.suppress(FileNotFoundError):
             if length is None:
                 return memoryview(await (await obstore.get_async(self._store, key)).bytes_async())
@@ -167,6 +169,8 @@ class Bucket:
 
     async def sizes(self, folder: str) -> dict[str, int]:
         """Of each object below that folder, by its whole key."""
+        if self._folder and not self._folder.is_dir():
+            return {}
         with self._asking("list"):
             listed = await obstore.list(self._store, folder).collect_async()
         return {each["path"]: each["size"] for each in listed}

@@ -14,11 +14,11 @@ CHUNK_BYTES = 4 * MIB
 READ_AHEAD_CHUNKS = 4
 _CAPACITY_BYTES = 96 * MIB
 """The largest batch has to fit."""
-_ENTRY_BYTES = KIB
+_ENTRY_BYTES, _SMALL_BYTES = KIB, 256 * KIB
 _MAX_LOADS = 8
-_MAX_UNUSED = 8
-"""Of the chunks that were read ahead. More would push each other out before their readers came."""
-_UNUSED_SECONDS = 5.0
+_READ_AHEAD_BYTES, _OPTIONAL_BYTES = 32 * MIB, 48 * MIB
+"""With this much unread, those loads wait. More would push each other out before they were read."""
+_UNREAD_SECONDS = 5.0
 _FAILURE_SECONDS = 0.5
 
 
@@ -29,9 +29,12 @@ class Chunk(NamedTuple):
 
 
 class NotCachedError(BrokerUnavailableError):
-    """`load` starts to get what is needed, and sets its event when it is worth asking again."""
+    """`load` starts to get what is needed, and sets its event when it is worth asking again.
 
-    def __init__(self, load: Callable[[asyncio.Event], None]) -> None:
+    With None for the event, the reader has something else to go on with, so it may do nothing.
+    """
+
+    def __init__(self, load: Callable[[asyncio.Event | None], None]) -> None:
         super().__init__("those records are in the bucket, which has yet to answer")
         self.load = load
 
@@ -46,8 +49,8 @@ class Cache:
         self._failures: dict[Chunk, memoryview | TailraceError] = {}
         """What came instead. It is kept just long enough for those who waited."""
         self._loads: dict[Chunk, asyncio.Task[None]] = {}
-        self._unused: dict[Chunk, float] = {}
-        """When each was asked for. One whose reader does not come stops counting."""
+        self._unread: dict[Chunk, float] = {}
+        """When each was asked for. It counts until it is read to its end, or for a while."""
         self._waiters: set[asyncio.Event] = set()
 
     def get(self, chunks: list[Chunk]) -> list[memoryview]:
@@ -56,7 +59,6 @@ class Cache:
         for at, chunk in enumerate(chunks):
             if chunk in self._chunks:
                 self._chunks.move_to_end(chunk)
-                self._unused.pop(chunk, None)
                 found.append(self._chunks[chunk])
                 continue
             failure = self._failures.get(chunk)
@@ -67,24 +69,33 @@ class Cache:
             return [*found, failure]
         return found
 
-    def _demand(self, chunks: list[Chunk], done: asyncio.Event) -> None:
-        for chunk in chunks:
-            self._start(chunk, _MAX_LOADS)
-        self._waiters.add(done)
+    def _demand(self, chunks: list[Chunk], done: asyncio.Event | None) -> None:
+        if done or self._unread_bytes() < _OPTIONAL_BYTES:
+            for chunk in chunks:
+                self._start(chunk, _MAX_LOADS)
+        if done:
+            self._waiters.add(done)
 
     def read_ahead(self, chunks: Iterable[Chunk]) -> None:
-        now = time.monotonic()
-        self._unused = {c: at for c, at in self._unused.items() if now - at < _UNUSED_SECONDS}
         for chunk in chunks:
-            if len(self._unused) < _MAX_UNUSED and self._start(chunk, READ_AHEAD_CHUNKS):
-                self._unused[chunk] = now
+            if self._unread_bytes() < _READ_AHEAD_BYTES:
+                self._start(chunk, READ_AHEAD_CHUNKS)
 
-    def _start(self, chunk: Chunk, most_loads: int) -> bool:
+    def note_passed(self, chunks: Iterable[Chunk]) -> None:
+        for chunk in chunks:
+            self._unread.pop(chunk, None)
+
+    def _unread_bytes(self) -> int:
+        since = time.monotonic() - _UNREAD_SECONDS
+        self._unread = {chunk: at for chunk, at in self._unread.items() if at > since}
+        return sum(chunk.length for chunk in self._unread)
+
+    def _start(self, chunk: Chunk, most_loads: int) -> None:
         known = chunk in self._chunks or chunk in self._loads or chunk in self._failures
-        if known or len(self._loads) >= most_loads:
-            return False
-        self._loads[chunk] = asyncio.create_task(self._load(chunk))
-        return True
+        if not known and len(self._loads) < most_loads:
+            self._loads[chunk] = asyncio.create_task(self._load(chunk))
+            if chunk.length >= _SMALL_BYTES:
+                self._unread[chunk] = time.monotonic()
 
     async def _load(self, chunk: Chunk) -> None:
         found: memoryview | TailraceError
@@ -99,12 +110,13 @@ class Cache:
                 waiter.set()
         if isinstance(found, TailraceError) or len(found) < chunk.length:
             self._failures[chunk] = found
-            self._unused.pop(chunk, None)
+            self._unread.pop(chunk, None)
             asyncio.get_running_loop().call_later(_FAILURE_SECONDS, self._failures.pop, chunk)
             return
         self._chunks[chunk] = found
         self._bytes += chunk.length + _ENTRY_BYTES
         while self._bytes > _CAPACITY_BYTES:
-            oldest, _ = self._chunks.popitem(last=False)
+            read = (each for each in self._chunks if each not in self._unread and each != chunk)
+            del self._chunks[oldest := next(read, next(iter(self._chunks)))]
             self._bytes -= oldest.length + _ENTRY_BYTES
-            self._unused.pop(oldest, None)
+            self._unread.pop(oldest, None)

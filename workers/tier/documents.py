@@ -48,6 +48,7 @@ class Entry(Struct):
     compacted_offset: int
     epochs: list[tuple[int, int]]
     ranges: list[Range]
+    tombstones: list[tuple[int, int]] = []
 
     @property
     def end_offset(self) -> int:

@@ -83,6 +83,7 @@ class Ownership:
     async def check(self, get_own: Callable[[], list[TierManifest]]) -> Listing:
         """Take the prefix if it is free. Raise StorageError unless it is ours, and not ahead."""
         url, claim = self._bucket.url, self._claim
+        before = get_own()
         listing, last = await list_manifests(self._bucket), await self._last_key()
         own = get_own()  # Only now, since the worker may have published meanwhile.
         if last is None and any(manifest.objects for manifest in own):
@@ -99,6 +100,11 @@ class Ownership:
             listing.get(manifest.stream, [0])[-1] > manifest.sequence for manifest in own
         ):
             raise self.overtaken()
+        if any(listing.get(m.stream, [m.sequence])[-1] < m.sequence - 1 for m in before):
+            raise StorageError(
+                f"{url} has older manifests than this broker has stored, so it must be an old "
+                "copy of the bucket; check tier_url"
+            )
         return listing
 
     def overtaken(self) -> StorageError:

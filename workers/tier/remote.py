@@ -84,6 +84,12 @@ class Remote:
             return segment.end
         return Mark(0, max(segment.info.base_offset, self._start_offset))
 
+    def backs(self, segment: Segment, offset: int) -> bool:
+        """Whether the bucket has that offset, as it is in that segment."""
+        at = bisect_right(self.segments, offset, key=_end_offset)
+        info = self.segments[at].info if at < len(self.segments) else None
+        return bool(info and info.object and info.id == segment.info.id)
+
     def has(self, segment: Segment) -> bool:
         return self.taken(segment).offset >= segment.info.end_offset
 
@@ -117,12 +123,20 @@ class Remote:
             run = reader.run_at(offset, stop, max_bytes)
         if self._read_ends.pop(offset, None):
             self.read_ahead(segment, run)
+        else:
+            self._note_passed(segment, run)
         self._read_ends[run.end.offset] = segment, run.end
         if len(self._read_ends) > _FOLLOWED_READERS:
             del self._read_ends[next(iter(self._read_ends))]
         return run
 
+    def _note_passed(self, segment: TieredSegment, run: Run) -> None:
+        end = segment.info.position + run.end.position
+        touched = segment.chunks(run.start.position, run.end.position - run.start.position)
+        self._cache.note_passed(each for each in touched if each.position + each.length <= end)
+
     def read_ahead(self, segment: TieredSegment, run: Run) -> None:
+        self._note_passed(segment, run)
         self._cache.read_ahead(islice(self._following(segment, run), READ_AHEAD_CHUNKS))
 
     def _following(self, segment: TieredSegment, run: Run) -> Iterator[Chunk]:

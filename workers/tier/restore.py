@@ -26,6 +26,18 @@ class Contents(NamedTuple):
     sizes: dict[str, int]
     manifests: list[TierManifest]
 
+    def check_whole(self) -> None:
+        streams = {manifest.stream for manifest in self.manifests}
+        oldest = min(streams)
+        if missing := [
+            n for n in range(oldest.workers) if oldest._replace(worker=n) not in streams
+        ]:
+            raise StorageError(
+                f"the bucket has no manifest of workers {missing}, of {oldest.workers}. If it is a "
+                "copy, finish copying it. With --partial their partitions come back empty, and "
+                "their objects are deleted"
+            )
+
 
 async def look(bucket: Bucket) -> Contents:
     """What a restore would find now. This changes nothing."""
@@ -35,12 +47,16 @@ async def look(bucket: Bucket) -> Contents:
     return Contents(*documents.joined(manifests), manifests)
 
 
-async def restore(bucket: Bucket, directory: DataDirectory) -> tuple[Contents, list[str]]:
+async def restore(
+    bucket: Bucket, directory: DataDirectory, *, partial: bool = False
+) -> tuple[Contents, list[str]]:
     """Return what was found, and what was missing. The last owner cannot write there any more."""
     harmless = {directory.own_bucket.name, "lost+found"}
     if {path.name for path in directory.root.glob("*")} - harmless:
         raise StorageError(f"{directory.root} is not empty; restore into a new directory")
-    await look(bucket)  # So that a wrong call takes nothing over.
+    found = await look(bucket)  # So that a wrong call takes nothing over.
+    if not partial:
+        found.check_whole()
     durable.make_folder(directory.in_use)
     claim = Claim.new(0, 1)
     await Ownership(bucket, claim).take_over()
@@ -58,10 +74,8 @@ async def restore(bucket: Bucket, directory: DataDirectory) -> tuple[Contents, l
     for entry in found.entries:
         home = folders.home(names[entry.topic_id], entry.topic_id, entry.partition)
         manifest = Manifest(entry.topic_id, entry.start_offset, entry.epochs)
-        manifest.compacted_offset, manifest.snapshot = (
-            entry.compacted_offset,
-            Snapshot(entry.end_offset),
-        )
+        manifest.compacted_offset, manifest.tombstones = entry.compacted_offset, entry.tombstones
+        manifest.snapshot = Snapshot(entry.end_offset)
         if names[entry.topic_id] in INTERNAL:
             folders.make(home)
             manifest.segments = await _download(bucket, home, entry, problems)

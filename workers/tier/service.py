@@ -50,6 +50,8 @@ class Tiering:
         self._active = bool(self._shelf.manifest.sequence)
         self._behind: dict[DiskPartition | None, float] = {}
         """Since when the bucket has been behind each partition, or with None, the catalog."""
+        self._setbacks: dict[DiskPartition | None, tuple[float, TailraceError]] = {}
+        """Of the partitions that could not be read: when to try again, and why."""
         self._counted_bytes = 0
         """At least their backlog."""
         self._wake = asyncio.Event()
@@ -115,9 +117,10 @@ class Tiering:
         if not self._active:
             return None
         now, objects = time.monotonic(), self._shelf.manifest.objects
+        error = self._error or next((error for _, error in self._setbacks.values()), None)
         return TierReport(
             self._bucket.url,
-            str(self._error) if self._error else None,
+            str(error) if error else None,
             now - min(self._behind.values(), default=now),
             len(objects),
             sum(objects.values()),
@@ -138,7 +141,7 @@ class Tiering:
         self._wake.set()
         await asyncio.wait([self._task], timeout=_FINISH_SECONDS)
         self._task.cancel()
-        if self._behind:
+        if self._behind or self._setbacks:
             _log.warning("the bucket is behind; the next start goes on with it")
 
     async def _run(self) -> None:
@@ -153,8 +156,7 @@ class Tiering:
                 if self._error:
                     _log.info("tiering goes on")
                 self._error, pause = None, 0.0
-                if rest:
-                    await self._sleep(rest)
+                await (self._sleep(rest) if rest else asyncio.sleep(0))
             except TailraceError as error:
                 if not self._error:
                     _log.error("tiering has stopped for now: %s", error)
@@ -173,14 +175,19 @@ class Tiering:
         self._wake.clear()
 
     def _partitions_behind(self) -> list[DiskPartition]:
-        return [each for each in self._behind if each and not each.deleted]
+        now = math.inf if self._finishing else time.monotonic()
+        return [p for p in self._behind if p and not p.deleted and self._retry_at(p) <= now]
+
+    def _retry_at(self, partition: DiskPartition | None) -> float:
+        return self._setbacks[partition][0] if partition in self._setbacks else 0.0
 
     async def take_turn(self) -> float:
         """Do what is most urgent. Return how long nothing is due for, unless it is woken."""
         if not self._shelf.settled:
             await self._publish()
         now = time.monotonic()
-        upload_at = min(self._behind.values(), default=math.inf) + self._delay_seconds
+        due = (max(at + self._delay_seconds, self._retry_at(p)) for p, at in self._behind.items())
+        upload_at = min(due, default=math.inf)
         collect_at = self._collected_at + _COLLECT_SECONDS
         collect_at = self._collect_at if self._shelf.has_garbage else collect_at
         counted = self._counted_bytes >= self._object_bytes
@@ -217,7 +224,7 @@ class Tiering:
         return bool(changed)
 
     async def _upload(self) -> None:
-        started_at, hurried = time.monotonic(), self._hurried
+        started_at, hurried, is_last = time.monotonic(), self._hurried, self._finishing
         job = upload.Upload(self._new_packer(), self._partitions_behind())
         took_any = await self._store(job)
         self._shelf.touch(job.visited)
@@ -225,15 +232,22 @@ class Tiering:
         self._merge_due = True
         for partition in [None, *job.visited, *(p for p in self._behind if p and p.deleted)]:
             since = self._behind.pop(partition, None)
+            setback = self._setbacks.pop(partition, None)
             if since is None or (partition and partition.deleted):
                 continue
+            if partition and (error := job.failures.get(partition)):
+                if not setback:
+                    _log.error("%s cannot be tiered for now: %s", partition, error)
+                self._setbacks[partition] = time.monotonic() + _LONGEST_PAUSE_SECONDS, error
             cut_short = job.packer.full and partition is job.visited[-1]
-            if self._finishing and not (cut_short and took_any):
+            if is_last and not (cut_short and took_any):
                 continue
             if not self._shelf.is_current(partition, self._owned.catalog) or (
                 partition and upload.backlog_bytes(partition)
             ):
-                self._behind[partition] = since if cut_short else started_at
+                self._behind[partition] = (
+                    since if cut_short or partition in job.failures else started_at
+                )
         self._counted_bytes = sum(map(upload.backlog_bytes, self._partitions_behind()))
         if hurried and not job.packer.full:
             self._hurried = None

@@ -41,9 +41,13 @@ class Shelf:
     def ranges_of(self, partition: DiskPartition) -> list[Range]:
         """For a partition that is being opened. Raises unless they fill what its disk lacks."""
         entry = self._entries.get((partition.topic.id, partition.number))
-        ranges = (
-            [r for r in entry.ranges if r.end_offset <= partition.written_offset] if entry else []
-        )
+        ranges = entry.ranges if entry else []
+        if ranges and ranges[-1].end_offset > partition.written_offset:
+            raise StorageError(
+                f"the bucket has {partition} up to offset {ranges[-1].end_offset}, and this disk "
+                f"only to {partition.written_offset}; put its files back, or use 'tailrace tier "
+                "restore'"
+            )
         offset = partition.start_offset
         for info in sorted(
             [*ranges, *partition.manifest.segments], key=lambda each: each.base_offset
@@ -146,6 +150,14 @@ def _entry(partition: DiskPartition) -> Entry:
         bisect_left(epochs, at, key=lambda e: e[1]) for at in (start_offset, end_offset)
     )
     epochs = epochs[max(0, below_start - 1) : below_end]
+    times = partition.manifest.tombstones
+    tombstones = [(min(offset, compacted_offset), ms) for offset, ms in times]
     return Entry(
-        partition.topic.id, partition.number, start_offset, compacted_offset, epochs, ranges
+        partition.topic.id,
+        partition.number,
+        start_offset,
+        compacted_offset,
+        epochs,
+        ranges,
+        tombstones,
     )

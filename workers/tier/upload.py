@@ -4,7 +4,6 @@ Each partition goes in the order of its offsets. So no tombstone leaves the buck
 records that it deletes have.
 """
 
-import logging
 from collections.abc import AsyncIterator, Iterable, Iterator
 
 import msgspec
@@ -16,8 +15,6 @@ from workers.tier.documents import Range
 from workers.tier.packer import Packer
 from workers.wal.segment import Segment
 from workers.wal.store import SegmentGoneError
-
-_log = logging.getLogger(__name__)
 
 
 def backlog_bytes(partition: DiskPartition) -> int:
@@ -49,6 +46,7 @@ class Upload:
     def __init__(self, packer: Packer, partitions: Iterable[DiskPartition]) -> None:
         self.packer = packer
         self.visited: list[DiskPartition] = []
+        self.failures: dict[DiskPartition, TailraceError] = {}
         self._partitions = list(partitions)
         self._packed: dict[DiskPartition, list[tuple[Segment, list[Range]]]] = {}
 
@@ -63,8 +61,7 @@ class Upload:
             except SegmentGoneError:
                 continue
             except TailraceError as error:  # The other partitions go on.
-                _log.error("%s", error)
-                partition.upkeep_error = error
+                self.failures[partition] = error
 
     async def _pack(self, partition: DiskPartition) -> AsyncIterator[Payload]:
         remote = partition.remote
