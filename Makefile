@@ -2,14 +2,20 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
+# The checkout is installed in place, so without this each process would compile its source again.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint bench bench-kernels loadtest torture clean
+.PHONY: demo cluster-demo test lint bench bench-kernels loadtest torture clean
 
 demo: .venv/runtime
 	$(BIN)/tailrace demo
 
+cluster-demo: .venv/dev
+	$(BIN)/python -m loadtest.cluster_demo
+
 test: lint
-	$(BIN)/pytest --numprocesses 2 $(ARGS)
+	$(BIN)/python -c 'import workers.worker'  # Compiles the kernels once, for all that follow.
+	$(BIN)/pytest --numprocesses 3 --dist worksteal $(ARGS)
 
 lint: .venv/dev
 	$(BIN)/ruff check

@@ -3,6 +3,7 @@
 import asyncio
 import errno
 import fcntl
+import importlib.util
 import logging
 import os
 import socket
@@ -48,7 +49,11 @@ def claim_directory(settings: BrokerSettings, on_progress: Callable[[], None]) -
             catalog.check_against(topics.topics, settings)
             # Before owners are assigned: their number may have changed.
             replay(directory, topics, on_progress=on_progress)
-            if settings.tier_url:
+            if settings.cluster_etcd:
+                _claim_node(directory, settings)
+            elif topics.in_cluster:
+                raise StartupError(f"{directory.root} belongs to a cluster; set cluster_etcd")
+            elif settings.tier_url:
                 _claim_bucket(directory, settings)
         except BaseException:
             os.close(lock)
@@ -56,6 +61,39 @@ def claim_directory(settings: BrokerSettings, on_progress: Callable[[], None]) -
     except OSError as cause:
         raise StartupError(f"cannot use {directory.root} as the data directory: {cause}") from None
     return lock
+
+
+def check_cluster(settings: BrokerSettings) -> None:
+    defaults, url = settings.topic_defaults, settings.advertise or settings.listen
+    if defaults.min_replicas > defaults.replicas:
+        raise InvalidSettingError("default_min_replicas cannot be above default_replicas")
+    if not settings.cluster_etcd:
+        if defaults.replicas > 1:
+            raise InvalidSettingError("default_replicas above 1 needs cluster_etcd")
+        return
+    if settings.node_id is None:
+        raise InvalidSettingError("cluster_etcd needs node_id, a number that no other node has")
+    if url.startswith(("tcp://*:", "tcp://0.0.0.0:", "tcp://[::]:")):
+        raise InvalidSettingError(f"no other node can call {url}; set advertise to tcp://HOST:PORT")
+    try:
+        check_url(url)
+    except InvalidArgumentError as cause:
+        raise InvalidSettingError(f"advertise: {cause}") from None
+    if bool(settings.cluster_etcd_cert_file) != bool(settings.cluster_etcd_key_file):
+        raise InvalidSettingError(
+            "set cluster_etcd_cert_file and cluster_etcd_key_file, or neither"
+        )
+    for name in (f"cluster_etcd_{kind}_file" for kind in ("ca", "cert", "key")):
+        if (path := getattr(settings, name)) and not os.access(path, os.R_OK):
+            raise InvalidSettingError(f"{name}: cannot read {path}")
+    if importlib.util.find_spec("etcd3gw") is None:
+        raise StartupError("a cluster needs etcd3gw: pip install 'tailrace[cluster]'")
+
+
+def _claim_node(directory: DataDirectory, settings: BrokerSettings) -> None:
+    from workers.cluster.joining import join
+
+    join(directory, settings)
 
 
 def _claim_bucket(directory: DataDirectory, settings: BrokerSettings) -> None:

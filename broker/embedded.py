@@ -28,7 +28,8 @@ def main() -> None:
     try:
         loaded = settings.load((defaults | given).items(), {})
         own_bucket = DataDirectory(loaded.data_directory).own_bucket.as_uri()
-        loaded = msgspec.structs.replace(loaded, tier_url=loaded.tier_url or own_bucket)
+        if not (loaded.tier_url or loaded.cluster_etcd):
+            loaded = msgspec.structs.replace(loaded, tier_url=own_bucket)
         raise SystemExit(0 if Supervisor(loaded, report, Notifier(), parent_pid).run() else 1)
     except TailraceError as error:
         report(Error.of(error))

@@ -27,6 +27,7 @@ Pairs = Iterable[tuple[str, object]]
 _PREFIX = "TAILRACE_"
 _CLIENT_VARIABLES = {"TAILRACE_URL", "TAILRACE_KEY_FILE", "TAILRACE_BROKER_KEY_FILE"}
 _PATHS = {"data_directory", "log_directory", "secret_key_file", "allow_list_file"}
+_PATHS |= {f"cluster_etcd_{name}_file" for name in ("ca", "cert", "key")}
 _MAX_FILE_BYTES = MIB
 _KINDS: dict[str, Kind] = {
     **kinds_of(BrokerSettings),
@@ -38,6 +39,11 @@ _HINTS = {default_of: name for name, default_of in BROKER_NAMES.items()} | {
     "log.dirs": "data_directory",
     "log.dir": "data_directory",
     "listeners": "listen",
+    "advertised.listeners": "advertise",
+    "broker.id": "node_id",
+    "broker.rack": "rack",
+    "default.replication.factor": "default_replicas",
+    "min.insync.replicas": "default_min_replicas",
     "log.retention.ms": "log_retention_hours",
     "log.roll.ms": "log_roll_hours",
 }
@@ -56,6 +62,9 @@ def load(flags: Pairs, environment: Mapping[str, str], file: Path | None = None)
     values.setdefault(
         "workers", min(MAX_WORKERS, placement.default_workers(placement.allowed_cpus()))
     )
+    if values.get("cluster_etcd"):
+        defaults.setdefault("replicas", 3)
+        defaults.setdefault("min_replicas", min(2, int(defaults["replicas"] or 1)))
     values.setdefault("data_directory", "data")
     for name in values.keys() & _PATHS:
         values[name] = os.path.abspath(os.path.expanduser(str(values[name])))

@@ -76,6 +76,7 @@ class Supervisor:
         self._catch_signals()
         logs.start("supervisor", settings)
         claims.check_address(settings.listen)
+        claims.check_cluster(settings)
         security.check_exposure(settings)
         self._keyring = security.load_keyring(settings)
         if settings.metrics_listen:
@@ -213,7 +214,7 @@ class Supervisor:
     def _announce(self) -> None:
         claims.sign(self._lock, self._settings.listen)
         defaults = self._settings.topic_defaults
-        if not defaults.acks_after_sync:
+        if not (defaults.acks_after_sync or self._settings.cluster_etcd):
             _log.warning("log_flush_interval_messages is above 1: %s", defaults.describe_acks())
         self._on_ready(self._settings.listen)
         self._notifier.report(self._health)
@@ -222,7 +223,7 @@ class Supervisor:
         if self._router.ready and worker.ready:
             with contextlib.closing(Descriptors.create(_RING_BYTES)) as rings:
                 for child in (worker, self._router):
-                    child.tell(control.Attach(worker.describe()), rings)
+                    child.tell(control.Attach(worker.describe(), self._settings.listen), rings)
 
     def _bury(self, child: Child) -> None:
         assert child.control

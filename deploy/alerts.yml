@@ -81,3 +81,15 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Worker {{ $labels.worker }} cannot keep the bucket up. Run 'tailrace tier status'."
+      - alert: TailraceClusterStuck
+        expr: tailrace_cluster_waiting_logs > 0 or tailrace_cluster_etcd_answers == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "Logs wait, or etcd does not answer. Run 'tailrace cluster status'."
+      - alert: TailraceUnderReplicated
+        expr: tailrace_cluster_under_replicated_logs > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Segments are short of copies. Run 'tailrace cluster status'."

@@ -1,6 +1,7 @@
 """Finds, installs and runs the outside servers that tests and benchmarks need, on loopback."""
 
 import contextlib
+import fcntl
 import os
 import shutil
 import socket
@@ -26,6 +27,9 @@ class _Package(NamedTuple):
 _PACKAGES = {
     "redis-server": _Package("conda-forge", "redis-server"),
     "redis-benchmark": _Package("conda-forge", "redis-server"),
+    "etcd": _Package("conda-forge", "etcd"),
+    "ip": _Package("debian", "iproute2"),
+    "openssl": _Package("debian", "openssl"),
     "minio": _Package("conda-forge", "minio-server"),
     "nats-server": _Package("debian", "nats-server"),
     "prometheus": _Package("debian", "prometheus"),
@@ -51,7 +55,6 @@ def _install(package: _Package) -> None:
         )
 
     target = _HOME / package.name
-    _HOME.mkdir(exist_ok=True)
     if package.source == "conda-forge":
         run("micromamba", "create", "-y", "-p", target, "-c", "conda-forge", package.name)
         return
@@ -66,11 +69,14 @@ def find(program: str) -> str:
     """Return the program's path, after installing it if it is missing and that is possible."""
     package = _PACKAGES[program]
     reason = ""
-    if not _which(program):
-        try:
-            _install(package)
-        except (OSError, subprocess.SubprocessError) as cause:
-            reason = f" ({cause})"
+    try:
+        _HOME.mkdir(exist_ok=True)
+        with (_HOME / f"{package.source}.lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)  # Another process may be half-way through installing.
+            if not _which(program):
+                _install(package)
+    except (OSError, subprocess.SubprocessError) as cause:
+        reason = f" ({cause})"
     if path := _which(program):
         return path
     installer = "conda install -c conda-forge" if package.source == "conda-forge" else "apt install"

@@ -186,6 +186,12 @@ class OutcomeUnknownError(BrokerUnavailableError):
     maybe_written = True
 
 
+class NotEnoughReplicasError(BrokerUnavailableError):
+    """Fewer nodes of the cluster can be reached than the topic's `min_replicas`."""
+
+    code = "not_enough_replicas"
+
+
 class OverloadedError(TailraceError):
     """The client has more bytes in flight than its credit allows."""
 

@@ -9,6 +9,7 @@ GapReason = Literal["trimmed", "evicted", "lost"]
 Isolation = Literal["read_committed", "read_uncommitted"]
 TransactionStatus = Literal["open", "committing", "aborting"]
 ProcessState = Literal["starting", "running", "stalled", "crashing"]
+NodeState = Literal["up", "no lease", "down", "draining", "drained"]
 Start = Literal["earliest", "latest"] | int | datetime
 Header = tuple[str, bytes | None]
 SettingValue = bool | int | float | str | None
@@ -159,3 +160,33 @@ class BrokerInfo(Struct, frozen=True):
     partitions: int
     log_bytes: int | None
     disk_free_bytes: int
+
+
+class NodeDescription(Struct, frozen=True):
+    """`room_bytes` is what is free above `min_free_bytes`, or None while it does not answer."""
+
+    id: int
+    url: str
+    rack: str
+    state: NodeState
+    sequencers: int
+    copies: int
+    room_bytes: int | None
+
+
+class LogProblem(Struct, frozen=True):
+    topic: str
+    partition: int
+    state: Literal["waiting", "under-replicated"]
+    detail: str
+
+
+class ClusterDescription(Struct, frozen=True):
+    """As one node sees it. The counts cover more logs than `problems` may list."""
+
+    name: str
+    etcd_answers: bool
+    nodes: list[NodeDescription]
+    under_replicated: int
+    waiting: int
+    problems: list[LogProblem]

@@ -4,8 +4,8 @@ A message is one msgpack header, `[version, request id, body]`, and then payload
 have named fields and unknown ones are skipped, so a field can be added without a new version.
 """
 
-from collections.abc import Sequence
-from typing import Annotated, Literal
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct
@@ -14,6 +14,7 @@ from tailrace import _errors, _limits
 from tailrace._errors import ProtocolError, TailraceError, UnsupportedVersionError
 from tailrace._values import (
     BrokerInfo,
+    ClusterDescription,
     GapReason,
     GroupMember,
     Isolation,
@@ -63,9 +64,11 @@ class Ping(Body, tag="ping"):
     pass
 
 
-class Pong(Body, tag="pong"):
+class Pong(Body, tag="pong", omit_defaults=True):
     oldest_pending: int
     """No request of this connection with a lower id will be answered after this."""
+    stalled: bool = False
+    """One of the node's workers is, so its cluster may be about to go on without it."""
 
 
 class GetMetadata(Body, tag="get_metadata"):
@@ -135,8 +138,24 @@ class FetchPart(Part, kw_only=True):
     """The epoch that came with the records before `offset`. 0 if there were none."""
 
 
+class ReadPart(FetchPart, kw_only=True, omit_defaults=True):
+    detour: bool = False
+    """The reader can follow a `CopyHint`."""
+    segment: Natural = 0
+    """From such a hint."""
+
+
+class CopyHint(Struct):
+    """Another node has the offsets up to `stop_offset` on its disk."""
+
+    url: str
+    segment: int
+    stop_offset: int
+    epoch: int
+
+
 class Fetch(Body, tag="fetch"):
-    parts: Annotated[list[FetchPart], _FEW]
+    parts: Annotated[list[ReadPart], _FEW]
     max_bytes: Natural = _limits.MIB
     max_wait_ms: Annotated[int, Meta(ge=0, le=_limits.MAX_FETCH_WAIT_MS)] = 0
     format: Format = "records"
@@ -154,6 +173,7 @@ class FetchedPart(Struct):
     rewound: bool = False
     """The log forked at `next_offset`, below the offset asked for."""
     error: Error | None = None
+    copy: CopyHint | None = None
 
 
 class Fetched(Body, tag="fetched"):
@@ -240,6 +260,19 @@ class Reports(Body, tag="reports"):
 
     front: bytes
     workers: list[bytes]
+
+
+class GetCluster(Body, tag="get_cluster"):
+    pass
+
+
+class Cluster(Body, tag="cluster"):
+    cluster: ClusterDescription
+
+
+class ChangeNode(Body, tag="change_node"):
+    node: Natural
+    action: Literal["drain", "resume", "remove", "declare_lost"]
 
 
 class Member(Struct):
@@ -373,11 +406,13 @@ TransactionRequest = InitProducer | Enlist | EndTransaction | AbortTransaction
 CoordinatorRequest = GroupRequest | TransactionRequest
 ListRequest = ListGroups | ListTransactions
 CatalogRequest = CreateTopic | AlterTopic | DeleteTopic
+ClusterRequest = GetCluster | ChangeNode
 OffsetsRequest = GetOffsets | DeleteRecords | Compact
 PartsRequest = Produce | Fetch | OffsetsRequest
 Request = (
     PartsRequest
     | CatalogRequest
+    | ClusterRequest
     | Ping
     | GetMetadata
     | GetInfo
@@ -394,6 +429,7 @@ Reply = (
     | Metadata
     | Info
     | Reports
+    | Cluster
     | Error
     | Assignment
     | Commits
@@ -402,6 +438,9 @@ Reply = (
     | ProducerId
     | Transactions
 )
+
+Decode = Callable[[Payload], tuple[int, int, Any]]
+"""Of a header. The nodes of a cluster know more bodies than clients do."""
 
 _encode = msgspec.msgpack.Encoder().encode
 _decode_request = msgspec.msgpack.Decoder(tuple[Literal[1], Natural, Request]).decode
@@ -416,17 +455,17 @@ class _Envelope(Struct, array_like=True):
     request_id: Natural
 
 
-def encode_header(request_id: int, body: Request | Reply) -> bytes:
+def encode_header(request_id: int, body: Body) -> bytes:
     return _encode((VERSION, request_id, body))
 
 
-def decode_request(header: Payload) -> tuple[int, Request | Error]:
+def decode_request(header: Payload, decode: Decode = _decode_request) -> tuple[int, Any]:
     """Return the request's id and body, or the error to answer it with. An unreadable id is 0."""
     if len(header) > _limits.MAX_HEADER_BYTES:
         limit = _limits.format_bytes(_limits.MAX_HEADER_BYTES)
         return 0, Error.of(ProtocolError(f"the header is over the limit of {limit}"))
     try:
-        _, request_id, request = _decode_request(header)
+        _, request_id, request = decode(header)
     except _MALFORMED as cause:
         return _refusal(header, f"malformed header: {str(cause)[:300]}")
     return request_id, request
@@ -443,9 +482,9 @@ def _refusal(header: Payload, reason: str) -> tuple[int, Error]:
     return envelope.request_id, Error.of(ProtocolError(reason))
 
 
-def decode_reply(header: Payload) -> tuple[int, Reply]:
+def decode_reply(header: Payload, decode: Decode = _decode_reply) -> tuple[int, Any]:
     try:
-        _, request_id, reply = _decode_reply(header)
+        _, request_id, reply = decode(header)
     except _MALFORMED as cause:
         raise ProtocolError(f"the reply is not from a Tailrace broker: {cause}") from None
     return request_id, reply

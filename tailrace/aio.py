@@ -19,7 +19,7 @@ from tailrace._client.group_admin import GroupAdminCore, Places
 from tailrace._client.group_consumer import Enlistment, Offsets, in_group, make_core
 from tailrace._client.keys import KeyFile, load_keys
 from tailrace._client.loop_driver import LoopDriver
-from tailrace._client.session import Session
+from tailrace._client.session import Session, Urls
 from tailrace._errors import ClosedError, InvalidArgumentError, TailraceError
 from tailrace._records.rows import Headers
 from tailrace._values import (
@@ -63,7 +63,7 @@ class Producer:
 
     def __init__(
         self,
-        url: str = DEFAULT_URL,
+        url: Urls = DEFAULT_URL,
         *,
         linger: float = producer.DEFAULT_LINGER,
         buffer_bytes: int = producer.DEFAULT_BUFFER_BYTES,
@@ -203,7 +203,7 @@ class Consumer(consumer.Positions):
 
     def __init__(
         self,
-        url: str = DEFAULT_URL,
+        url: Urls = DEFAULT_URL,
         *topics: str,
         group: str | None = None,
         assign: Mapping[str, Iterable[int]] | None = None,
@@ -346,7 +346,7 @@ class Admin:
 
     def __init__(
         self,
-        url: str = DEFAULT_URL,
+        url: Urls = DEFAULT_URL,
         *,
         timeout: float = admin.DEFAULT_TIMEOUT,
         key_file: KeyFile = None,

@@ -12,7 +12,12 @@ def main() -> None:
     from workers.worker import Worker
 
     async def serve() -> bool:
-        return await Worker(control, config).run()
+        cluster = None
+        if config.settings.cluster_etcd:
+            from workers.cluster.service import Cluster
+
+            await (cluster := Cluster(config)).start()
+        return await Worker(control, config, cluster).run()
 
     try:
         raise SystemExit(0 if asyncio.run(serve()) else 1)

@@ -46,7 +46,9 @@ def load(directory: DataDirectory) -> Catalog:
     return catalog
 
 
-def changed(catalog: Catalog, request: wire.CatalogRequest, broker: BrokerSettings) -> Catalog:
+def changed(
+    catalog: Catalog, request: wire.CatalogRequest, broker: BrokerSettings, nodes: int = 1
+) -> Catalog:
     """Return the next version of the catalog, or the same one if there is nothing to do."""
     name = topic_name(request.topic)
     topics, version = dict(catalog.topics), catalog.version + 1
@@ -65,6 +67,7 @@ def changed(catalog: Catalog, request: wire.CatalogRequest, broker: BrokerSettin
         del topics[name]
         return msgspec.structs.replace(catalog, version=version, topics=topics)
     _check_limits(topics, topics[name])
+    _check_replicas(old, topics[name], broker, nodes)
     check_against(topics, broker)
     return msgspec.structs.replace(catalog, version=version, topics=topics)
 
@@ -80,6 +83,11 @@ def _merged(
         raise InvalidSettingError("an ephemeral topic cannot be tiered")
     if merged.get("tiered") is None:  # Likewise.
         merged["tiered"] = defaults.tiered and not ephemeral
+    if defaults.replicas > 1:  # Likewise, and so that all nodes agree.
+        replicas = merged["replicas"] = merged.get("replicas") or defaults.replicas
+        merged["min_replicas"] = merged.get("min_replicas") or min(
+            defaults.min_replicas, int(replicas)
+        )
     return {name: value for name, value in merged.items() if value is not None}
 
 
@@ -120,6 +128,22 @@ def check_against(topics: dict[str, Topic], broker: BrokerSettings) -> None:
             f"the ephemeral partitions' buffers need {format_bytes(needed)} in all, which is over "
             f"ephemeral_memory_bytes ({format_bytes(broker.ephemeral_memory_bytes)}); raise that, "
             "or lower ephemeral_buffer_bytes"
+        )
+
+
+def _check_replicas(old: Topic | None, new: Topic, broker: BrokerSettings, nodes: int) -> None:
+    settings = broker.topic_defaults.overridden(new.settings)
+    before = broker.topic_defaults.overridden(old.settings) if old else None
+    if settings.min_replicas > settings.replicas:
+        raise InvalidSettingError(
+            f"min_replicas ({settings.min_replicas}) cannot be above replicas ({settings.replicas})"
+        )
+    raised = not before or settings.replicas > before.replicas
+    if raised and settings.replicas > nodes and not settings.ephemeral:
+        has = f"the cluster has {nodes}" if broker.cluster_etcd else "this broker is in no cluster"
+        raise InvalidSettingError(
+            f"topic {new.name!r} would have {settings.replicas} replicas, each on a node of its "
+            f"own, but {has}; add nodes, or set replicas lower"
         )
 
 

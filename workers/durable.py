@@ -6,6 +6,7 @@ A document is JSON, written twice. Each copy is a line that starts with its CRC-
 import logging
 import os
 import re
+import struct
 import zlib
 from pathlib import Path
 from typing import TypeVar
@@ -16,6 +17,7 @@ from tailrace._errors import StorageError
 
 Document = TypeVar("Document")
 PRIVATE_FILE, PRIVATE_FOLDER = 0o600, 0o700
+_FRAME = struct.Struct("<II")
 _log = logging.getLogger(__name__)
 
 
@@ -61,6 +63,18 @@ def unpack(content: bytes, kind: type[Document], source: object) -> Document:
                 _log.warning("one of the two copies in %s is damaged; using the other", source)
             return msgspec.json.decode(line[2], type=kind)
     raise StorageError(f"both copies in {source} are damaged; restore the file from a backup")
+
+
+def frame(body: bytes) -> bytes:
+    """For derived data, which is written once, with its length and its CRC-32 in front."""
+    return _FRAME.pack(len(body), zlib.crc32(body)) + body
+
+
+def unframe(content: bytes | bytearray | memoryview) -> bytes:
+    """Empty if it is damaged."""
+    size, crc = _FRAME.unpack(bytes(content[: _FRAME.size]).ljust(_FRAME.size, b"\0"))
+    body = bytes(content[_FRAME.size : _FRAME.size + size])
+    return body if zlib.crc32(body) == crc else b""
 
 
 def save(path: Path, document: object) -> None:

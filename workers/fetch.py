@@ -15,6 +15,7 @@ from workers.partitions.owned import OwnedPartitions
 from workers.tier.cache import NotCachedError
 
 Payloads = list[memoryview | Extent]
+ReadCopy = Callable[[wire.ReadPart, int], Awaitable[Read]]
 
 _BUCKET_SECONDS = 2.0
 """How long a fetch waits for the bucket, however soon it was to end. The load goes on after it."""
@@ -26,9 +27,16 @@ def _failed(asked: wire.FetchPart, error: TailraceError) -> wire.FetchedPart:
 
 
 class PendingFetch:
-    def __init__(self, request: wire.Fetch, owned: OwnedPartitions, inflater: Inflater) -> None:
+    def __init__(
+        self,
+        request: wire.Fetch,
+        owned: OwnedPartitions,
+        inflater: Inflater,
+        read_copy: ReadCopy | None = None,
+    ) -> None:
         self._request = request
         self._owned = owned
+        self._read_copy = read_copy
         self._inflater = inflater
         self._woken = asyncio.Event()
         self._due = not request.max_wait_ms
@@ -98,19 +106,25 @@ class PendingFetch:
         return parts, payloads
 
     async def _read_part(
-        self, asked: wire.FetchPart, max_bytes: int
+        self, asked: wire.ReadPart, max_bytes: int
     ) -> tuple[wire.FetchedPart, memoryview | Extent] | None:
-        partition = self._owned.get(asked)
-        partition.watchers.add(self._woken.set)
-        self._watched.add(partition)
-        read = await partition.read(asked.offset, asked.epoch, max_bytes, self._request.isolation)
+        read: Read | None
+        if asked.segment and self._read_copy:
+            read, deleted = await self._read_copy(asked, max_bytes), False
+        else:
+            partition, place = self._owned.get(asked), (asked.offset, asked.epoch)
+            partition.watchers.add(self._woken.set)
+            self._watched.add(partition)
+            read = partition.detour(*place) if asked.detour else None
+            read = read or await partition.read(*place, max_bytes, self._request.isolation)
+            deleted = partition.deleted
         if read is None:
             return None
         if self._request.format == "records" and read.batches:
             payload = self._unpack(asked, read, max_bytes)
         else:
             payload = read.shareable
-        if not partition.deleted:
+        if not deleted:
             traffic = self._owned.traffic[asked.topic_id]
             traffic.bytes_out += len(payload)
             if reason := read.part.gap:

@@ -2,15 +2,19 @@
 
 import asyncio
 import time
+from typing import TYPE_CHECKING
 
 from workers.api.board import PULSE_SECONDS, Board
 from workers.api.reports import GroupReport, TopicReport, WorkerReport
 from workers.coordinators import Coordinators
 from workers.pacing import Pacer
-from workers.partitions.on_disk import DiskPartition
 from workers.partitions.owned import OwnedPartitions
+from workers.partitions.segmented import SegmentedPartition
 from workers.tier.service import Tiering
 from workers.wal.manifest import now_ms
+
+if TYPE_CHECKING:
+    from workers.cluster.service import Cluster
 
 _ROWS_PER_SECOND = 2000
 """Of partitions and offsets. A worker with more of them reports less often than it beats."""
@@ -25,12 +29,14 @@ class Reporter:
         owned: OwnedPartitions,
         coordinators: Coordinators,
         tiering: Tiering | None,
+        cluster: "Cluster | None",
     ) -> None:
         self._board = board
         self._slot = slot
         self._owned = owned
         self._coordinators = coordinators
         self._tiering = tiering
+        self._cluster = cluster
 
     async def run(self) -> None:
         """Until it is cancelled."""
@@ -50,6 +56,10 @@ class Reporter:
             if starts_ms:
                 report.oldest_transaction_seconds = max(0, now_ms() - min(starts_ms)) / 1000
             report.tier = self._tiering.report() if self._tiering else None
+            if self._cluster:
+                report.cluster = await self._cluster.report()
+                report.elsewhere = await self._cluster.ranges_elsewhere(report.groups.values())
+                rows += sum(len(each.ranges) for each in report.elsewhere.values())
             report.at, report.cpu_seconds = time.monotonic(), time.process_time()
             self._board.post(self._slot, report)
             await asyncio.sleep(max(PULSE_SECONDS, rows / _ROWS_PER_SECOND))
@@ -65,7 +75,7 @@ class Reporter:
             topic, found = report.topics[name], partition.describe()
             topic.size_bytes += found.size_bytes
             topic.problems += len(found.problems)
-            if self._tiering and isinstance(partition, DiskPartition) and partition.remote:
+            if self._tiering and isinstance(partition, SegmentedPartition) and partition.remote:
                 tiered_bytes = sum(segment.info.size for segment in partition.remote.segments)
                 topic.tiered_bytes = (topic.tiered_bytes or 0) + tiered_bytes
                 topic.backlog_bytes += self._tiering.backlog_bytes(partition)

@@ -4,7 +4,7 @@ import asyncio
 import functools
 import logging
 from collections.abc import Callable, Coroutine, Sequence
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from ringbuf.spin import Spinner
 from tailrace import _wire as wire
@@ -13,6 +13,7 @@ from tailrace._limits import MIB
 from tailrace._records.compression import Inflater
 from workers import catalog
 from workers.admission import Admission
+from workers.api.copies import AppendCopies, CopyRequest
 from workers.api.extents import Extent
 from workers.api.link import (
     NO_TICKET,
@@ -21,6 +22,8 @@ from workers.api.link import (
     Hurry,
     Inquire,
     Link,
+    ListLogs,
+    Relayed,
     Reply,
     Usage,
     WriteMarkers,
@@ -34,10 +37,16 @@ from workers.pacing import Pacer
 from workers.partitions.owned import OwnedPartitions
 from workers.wal.files import storage_error
 
+if TYPE_CHECKING:
+    from workers.cluster.service import Cluster
+
 _MAX_BACKLOG_BYTES = 4 * MIB
 """Past this, no more is read for fetches until the front has caught up."""
 _COMPACT_WAIT_SECONDS = 1.0
-_Coordination = wire.CoordinatorRequest | wire.ListRequest | Admit | WriteMarkers | Inquire
+_Coordination = (
+    wire.CoordinatorRequest | wire.ListRequest | Admit | WriteMarkers | Inquire | Relayed
+)
+_ForCluster = CopyRequest | ListLogs | wire.CatalogRequest | wire.ClusterRequest
 _log = logging.getLogger(__name__)
 
 
@@ -50,6 +59,7 @@ class Requests:
         owned: OwnedPartitions,
         cleaner: Cleaner,
         coordinators: Coordinators,
+        cluster: "Cluster | None",
         settings: BrokerSettings,
         spinner: Spinner,
         on_backlog: Callable[[], None],
@@ -59,6 +69,7 @@ class Requests:
         self._owned = owned
         self._cleaner = cleaner
         self._coordinators = coordinators
+        self._cluster = cluster
         self._settings = settings
         self._spinner = spinner
         self._on_backlog = on_backlog
@@ -68,6 +79,7 @@ class Requests:
         """What makes each fetch and heartbeat answer now, by ticket."""
         self._tasks: set[asyncio.Task[None]] = set()
         self._drained = asyncio.Event()
+        self._closed = False
         coordinators.peers.attach(self._send)
 
     def drain(self) -> None:
@@ -79,15 +91,23 @@ class Requests:
             if isinstance(body, wire.Produce):
                 self._produce(ticket, body, cast(list[memoryview], payloads))
             elif isinstance(body, wire.Fetch):
-                fetch = PendingFetch(body, self._owned, self._inflater)
+                read_copy = self._cluster.read_copy if self._cluster else None
+                fetch = PendingFetch(body, self._owned, self._inflater, read_copy)
                 self._parked[ticket] = fetch.hurry
                 self._start(ticket, fetch.serve(self._room))
+            elif self._cluster and isinstance(body, AppendCopies):
+                self._spinner.note_message(sum(map(len, payloads)))
+                reply = functools.partial(self._send, ticket)
+                self._cluster.append(body, cast(list[memoryview], payloads), reply)
+            elif self._cluster and isinstance(body, _ForCluster):
+                payload = b"".join(cast(list[memoryview], payloads))
+                self._start(ticket, self._cluster.answer(body, payload))
             elif isinstance(body, Hurry):
                 if hurry := self._parked.pop(ticket, None):
                     hurry()
             elif isinstance(body, _Coordination):
                 task = self._start(ticket, self._coordinate(body))
-                if isinstance(body, wire.Heartbeat):
+                if isinstance(body.request if isinstance(body, Relayed) else body, wire.Heartbeat):
                     self._parked[ticket] = functools.partial(self._turn_away, ticket, task)
             elif isinstance(body, Reply):
                 self._coordinators.peers.settle(ticket, body)
@@ -103,13 +123,15 @@ class Requests:
         self.channel.release()
 
     def _send(self, ticket: int, body: Body, payloads: Sequence[memoryview | Extent] = ()) -> None:
+        if self._closed:  # In a cluster, an ack can come after its front has gone.
+            return
         self._link.send(ticket, body, payloads)
         self._spinner.note_message(sum(map(len, payloads)))
         if self.channel.backlog_bytes:
             self._on_backlog()
 
-    def publish_catalog(self) -> None:
-        self._send(NO_TICKET, self._owned.catalog)
+    def announce(self, body: Body) -> None:
+        self._send(NO_TICKET, body)
 
     def _produce(self, ticket: int, request: wire.Produce, payloads: list[memoryview]) -> None:
         results = [wire.ProducedPart() for _ in request.parts]
@@ -164,8 +186,8 @@ class Requests:
                     if part.timestamp_ms is not None:
                         offset = await partition.offset_at(part.timestamp_ms, self._inflater)
                 elif isinstance(request, wire.DeleteRecords):
-                    partition.delete_records(part.before_offset)
-                elif job := self._cleaner.demand(partition, part.before_offset):
+                    await partition.delete_records(part.before_offset)
+                elif job := await self._cleaner.demand(partition, part.before_offset):
                     jobs.append(job)
                 else:
                     offset = part.before_offset
@@ -186,7 +208,7 @@ class Requests:
                 folders = self._owned.store.folders
                 folders.save_document(folders.directory.catalog, changed)
                 self._owned.apply(changed)
-                self.publish_catalog()
+                self.announce(changed)
         except TailraceError as error:
             return wire.Error.of(error)
         except OSError as cause:
@@ -217,7 +239,10 @@ class Requests:
         return task
 
     def close(self) -> None:
+        self._closed = True
         for task in self._tasks:
             task.cancel()
         self._coordinators.peers.detach()
+        if self._cluster:
+            self._cluster.detach()
         self.channel.close()

@@ -51,18 +51,19 @@ class Upkeep:
         """Apply retention to each partition, and start the compactions that are due."""
         pacer = Pacer()
         for each in self._owned.opened():
-            each.producers.expire(now_ms() - self._settings.producer_id_expiration_ms)
+            each.expire_producers(now_ms() - self._settings.producer_id_expiration_ms)
             await pacer.breathe()
         for partition in self._owned.on_disk():
             try:
                 if not (partition.deleted or partition.compacting):
-                    partition.expire()
+                    await partition.expire()
                     if partition.settings.compacts:
-                        self.cleaner.consider(partition)
+                        await self.cleaner.consider(partition)
                     else:
                         partition.upkeep_error = None
             except TailraceError as error:
-                _log.error("%s", error)
+                if not partition.upkeep_error or not error.retriable:
+                    _log.error("%s", error)
                 partition.upkeep_error = error
             await pacer.breathe()
 
@@ -74,12 +75,12 @@ class Upkeep:
 
     async def scrub(self) -> None:
         """Check every stored batch, slowly. The partitions note and log what is damaged."""
-        segments = [(p, segment) for p in self._owned.on_disk() for segment in p.segments]
-        random.shuffle(segments)  # So that a broker that is often restarted gets round too.
-        for partition, segment in segments:
+        scrubs = self._owned.scrubs()
+        random.shuffle(scrubs)  # So that a broker that is often restarted gets round too.
+        for runs in scrubs:
             try:
                 with contextlib.suppress(SegmentGoneError):
-                    async for run in partition.runs(segment, _SCRUB_STEP_BYTES):
+                    async for run in runs(_SCRUB_STEP_BYTES):
                         await asyncio.sleep(
                             len(run.data or b"") / self._settings.scrub_bytes_per_second
                         )

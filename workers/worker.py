@@ -1,20 +1,20 @@
 """A worker's event loop, and its round: drain the rings, append in order, sync once, answer."""
 
 import asyncio
-import gc
 import logging
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ringbuf.layout import Descriptors
 from ringbuf.spin import Spinner
 from workers import catalog
 from workers.api.board import Board, slot_of
-from workers.api.control import Attach, Config, ControlSocket, Ready
+from workers.api.control import Attach, Config, ControlSocket, Ready, finish_loading
 from workers.api.data_directory import DataDirectory
 from workers.api.link import WORKER_SIDE, Link
+from workers.coordination.peers import Peers
 from workers.coordinators import Coordinators
 from workers.partitions.owned import OwnedPartitions
 from workers.reporter import Reporter
@@ -22,12 +22,15 @@ from workers.requests import Requests
 from workers.tier.service import Tiering
 from workers.upkeep import Upkeep
 
+if TYPE_CHECKING:
+    from workers.cluster.service import Cluster
+
 _THREADS = 4
 _log = logging.getLogger(__name__)
 
 
 class Worker:
-    def __init__(self, control: ControlSocket, config: Config) -> None:
+    def __init__(self, control: ControlSocket, config: Config, cluster: "Cluster | None") -> None:
         self._control = control
         self._config = config
         self._loop = asyncio.get_running_loop()
@@ -38,20 +41,26 @@ class Worker:
                 _THREADS, initializer=os.sched_setaffinity, initargs=(0, config.cpus)
             )
         )
-        topics = catalog.load(DataDirectory(config.settings.data_directory))
-        self._owned = OwnedPartitions(config.settings, config.index, topics)
-        tiers = config.settings.tier_url
-        self._tiering = (
-            Tiering(self._owned, config.settings, config.index, config.cpus) if tiers else None
-        )
-        self._upkeep = Upkeep(self._owned, config.settings)
-        self._coordinators = Coordinators(self._owned)
+        settings = config.settings
+        self._cluster = cluster
+        self._tiering = None
+        if cluster:
+            self._owned: OwnedPartitions = cluster.owned
+        else:
+            topics = catalog.load(DataDirectory(settings.data_directory))
+            self._owned = OwnedPartitions(settings, config.index, topics)
+        if settings.tier_url:
+            make_shelf = cluster.shelf if cluster else None
+            self._tiering = Tiering(self._owned, settings, config.index, config.cpus, make_shelf)
+        self._upkeep = Upkeep(self._owned, settings)
+        self._coordinators = Coordinators(self._owned, cluster.peers if cluster else Peers())
         self._reporter = Reporter(
             Board(config.board),
             slot_of(config.index),
             self._owned,
             self._coordinators,
             self._tiering,
+            cluster,
         )
         self._front: Requests | None = None
         self._spinner = Spinner()
@@ -62,12 +71,12 @@ class Worker:
         """Serve until told to stop. Return whether all is synced."""
         self._owned.recover()
         await self._coordinators.load()
-        gc.freeze()  # numba's objects would else be walked by every full collection.
+        finish_loading()
         self._loop.add_signal_handler(signal.SIGTERM, self._stop.set)
         self._loop.add_reader(self._control.fileno(), self._on_control)
         self._control.send(Ready())
-        parts = (self._upkeep, self._coordinators, self._reporter)
-        chores = [asyncio.create_task(each.run()) for each in parts]
+        parts = (self._upkeep, self._coordinators, self._reporter, self._cluster)
+        chores = [asyncio.create_task(each.run()) for each in parts if each]
         for chore in chores:
             chore.add_done_callback(lambda task: task.cancelled() or task.result())
         if self._tiering:
@@ -79,7 +88,9 @@ class Worker:
         self._round()
         self._detach()
         synced = self._owned.close()
-        if self._tiering:
+        if self._cluster:
+            await self._cluster.stop()  # Its successors go on with the bucket.
+        elif self._tiering:
             await self._tiering.finish()
         return synced
 
@@ -93,13 +104,16 @@ class Worker:
                 self._owned,
                 self._upkeep.cleaner,
                 self._coordinators,
+                self._cluster,
                 self._config.settings,
                 self._spinner,
                 self._turn_soon,
             )
             self._loop.add_reader(link.channel.fileno(), self._on_bell)
-            if self._config.index == 0:
-                self._front.publish_catalog()
+            if self._cluster:
+                self._cluster.attach(self._front.announce, message.url)
+            elif self._config.index == 0:
+                self._front.announce(self._owned.catalog)
             self._turn_soon()
         elif message is None:
             self._loop.remove_reader(self._control.fileno())

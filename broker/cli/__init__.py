@@ -12,6 +12,7 @@ import click
 import tailrace
 from broker.cli import (
     bench,
+    cluster,
     completion,
     consume,
     demo,
@@ -67,6 +68,7 @@ class _Commands(click.Group):
         top.top,
         keys.keys,
         tier.tier,
+        cluster.cluster,
         log.log,
         demo.demo,
         bench.bench,

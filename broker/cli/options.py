@@ -25,7 +25,7 @@ _url = click.option(
     default=DEFAULT_URL,
     show_default=True,
     show_envvar=True,
-    help="The broker.",
+    help="The broker, or several nodes of a cluster with commas between.",
 )
 key_file = click.option(
     "--key-file",

@@ -10,15 +10,19 @@ from tailrace._limits import CREDIT_BYTES, MIB, format_bytes
 MAX_UNSENT_BYTES = 16 * MIB
 """Of answers that a client has not read. Past it, that client is refused until it reads."""
 
-Deliver = Callable[["Account", int, wire.Reply, Sequence[memoryview]], None]
+_NODE_FACTOR = 16
+
+Deliver = Callable[["Account", int, wire.Body, Sequence[memoryview]], None]
 
 
 class Account:
-    def __init__(self, address: bytes, key: str | None = None) -> None:
+    def __init__(self, address: bytes, key: str | None = None, *, is_node: bool = False) -> None:
         self.address = address
         """What the front's transport knows the client by."""
         self.key = key
         """The public key that it has proved to be its own."""
+        self.is_node = is_node
+        """A worker, here or on another node. Those bound themselves, and have every right."""
         self.pending: dict[object, int] = {}
         """The request id of each call that is not answered yet."""
         self.unsent_bytes = 0
@@ -37,9 +41,9 @@ class Account:
         So a parked heartbeat does not keep a light consumer from fetching and committing.
         """
         charged = self._charged[worker]
-        if congested and self._counts[worker, kind]:
+        if congested and not self.is_node and self._counts[worker, kind]:
             raise OverloadedError(f"worker {worker} is behind; wait for its answers")
-        if charged and charged + cost_bytes > CREDIT_BYTES:
+        if charged and not self.is_node and charged + cost_bytes > CREDIT_BYTES:
             limit = format_bytes(CREDIT_BYTES)
             raise OverloadedError(
                 f"over the credit of {limit} at worker {worker}; wait for answers"
@@ -52,5 +56,5 @@ class Account:
         self._charged[worker] -= cost_bytes
 
     def check_reading(self) -> None:
-        if self.unsent_bytes > MAX_UNSENT_BYTES:
+        if self.unsent_bytes > MAX_UNSENT_BYTES * (_NODE_FACTOR if self.is_node else 1):
             raise OverloadedError(f"{format_bytes(self.unsent_bytes)} of answers wait to be read")

@@ -6,8 +6,10 @@ from typing import Any
 from broker.front.account import Account
 from broker.front.rights import Rights
 from tailrace import _wire as wire
-from workers.api.link import Admit, Body, Reply, Usage, WriteMarkers
+from workers.api.copies import AppendCopies
+from workers.api.link import Admit, Body, Logs, Reply, Usage, WriteMarkers
 
+Aligned = wire.Produce | wire.OffsetsRequest | Admit | WriteMarkers | AppendCopies
 Answer = tuple[Reply, Sequence[memoryview]]
 _NOTHING = memoryview(b"")
 
@@ -21,18 +23,19 @@ class Call:
         self.tickets: dict[int, int] = {}
         """The worker of each share that is still out."""
         self._reply: Reply = wire.Done()
+        self._payloads: list[memoryview] = []
 
     def absorb(self, indexes: Sequence[int], body: Body, payloads: Sequence[memoryview]) -> None:
         """Take one worker's answer, or the error that stands for it, for those of the parts."""
         assert isinstance(body, Reply)
-        self._reply = body
+        self._reply, self._payloads = body, list(payloads)
 
     def impatient(self) -> bool:
         """Whether to answer soon, even without the workers that are still out."""
         return False
 
     def answer(self, catalog_version: int) -> Answer:
-        return self._reply, ()
+        return self._reply, self._payloads
 
 
 class LookupCall(Call):
@@ -75,8 +78,8 @@ class ListCall(Call):
         self._rights = rights
 
     def absorb(self, indexes: Sequence[int], body: Body, payloads: Sequence[memoryview]) -> None:
-        assert isinstance(body, wire.Groups | wire.Transactions | wire.Error)
-        if self._rights and not isinstance(body, wire.Error):
+        assert isinstance(body, wire.Groups | wire.Transactions | Logs | wire.Error)
+        if self._rights and not isinstance(body, Logs | wire.Error):
             self._rights.hide_others(body)
         known: Any = self._reply
         if isinstance(known, wire.Done) or isinstance(body, wire.Error):
@@ -92,7 +95,7 @@ class AlignedCall(Call):
         self,
         account: Account,
         request_id: int,
-        request: wire.Produce | wire.OffsetsRequest | Admit | WriteMarkers,
+        request: Aligned,
     ) -> None:
         super().__init__(account, request_id)
         self._produces = not isinstance(request, wire.OffsetsRequest)
@@ -120,7 +123,6 @@ class FetchCall(Call):
         super().__init__(account, request_id)
         self._asked = request.parts
         self._parts: list[wire.FetchedPart] = []
-        self._payloads: list[memoryview] = []
 
     def absorb(self, indexes: Sequence[int], body: Body, payloads: Sequence[memoryview]) -> None:
         if isinstance(body, wire.Fetched):

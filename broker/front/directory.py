@@ -6,10 +6,12 @@ import shutil
 import msgspec
 
 from broker.front.rights import Rights
+from broker.front.standing import Standing
 from tailrace import __version__
 from tailrace import _wire as wire
-from tailrace._errors import UnknownTopicError
+from tailrace._errors import BrokerUnavailableError, TailraceError
 from tailrace._values import BrokerInfo, WorkerInfo
+from workers.api.copies import Address
 from workers.api.settings import BrokerSettings
 from workers.api.topics import INTERNAL, Catalog, Topic, owner_of
 
@@ -17,13 +19,18 @@ _THIS_NODE = 0
 
 
 class Directory:
-    def __init__(self, settings: BrokerSettings) -> None:
+    def __init__(self, settings: BrokerSettings, standing: Standing | None) -> None:
         self.catalog = Catalog(version=-1)
         self.workers = [WorkerInfo(index, None, None, 0) for index in range(settings.workers)]
         self._settings = settings
+        self._standing = standing
 
     def locate(self, part: wire.Part, *, internal: bool = False) -> int:
         """Return the part's worker, and pin the part to the topic that has its name now."""
+        if isinstance(part, Address):
+            return self.owner(part.topic, part.partition)
+        if self._standing and part.topic_id > self.catalog.version:
+            raise BrokerUnavailableError(f"this node has yet to hear of topic {part.topic!r}")
         if not (internal and part.topic in INTERNAL):
             self.catalog.pin(part)
         return self.owner(part.topic, part.partition)
@@ -39,15 +46,20 @@ class Directory:
         try:
             wanted = dict.fromkeys(names)
             topics = [self._describe(self.catalog.topic(name)) for name in wanted]
-        except UnknownTopicError as error:
+        except TailraceError as error:
             return wire.Error.of(error)
-        return wire.Metadata(self.catalog.version, [(_THIS_NODE, None)], topics)
+        nodes: list[tuple[int, str | None]]
+        nodes = self._standing.nodes() if self._standing else [(_THIS_NODE, None)]
+        return wire.Metadata(self.catalog.version, nodes, topics)
 
     def _describe(self, topic: Topic) -> wire.TopicMetadata:
         workers = len(self.workers)
         first = owner_of(topic.name, 0, workers)
-        owners = [(_THIS_NODE, (first + number) % workers) for number in range(topic.partitions)]
-        settings = self._settings.topic_defaults.overridden(topic.settings)
+        if self._standing:
+            owners = self._standing.owners(topic)
+        else:
+            owners = [(_THIS_NODE, (first + n) % workers) for n in range(topic.partitions)]
+        settings = self._settings.settings_of(topic)
         return wire.TopicMetadata(
             topic.name, topic.id, owners, msgspec.structs.asdict(settings), settings.batch_bytes
         )

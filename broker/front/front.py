@@ -10,15 +10,18 @@ from typing import NamedTuple
 import msgspec
 
 from broker.front.account import Account, Deliver
-from broker.front.calls import AlignedCall, Call, FetchCall, InfoCall, ListCall, LookupCall
+from broker.front.calls import Aligned, AlignedCall, Call, FetchCall, InfoCall, ListCall, LookupCall
 from broker.front.directory import Directory
 from broker.front.rights import Rights
+from broker.front.standing import Standing
 from broker.front.tally import Tally
 from tailrace import _wire as wire
 from tailrace._client.arguments import topic_name
 from tailrace._errors import (
     AuthenticationError,
     BrokerUnavailableError,
+    InvalidArgumentError,
+    NotAuthorizedError,
     OutcomeUnknownError,
     ProtocolError,
     RecordTooLargeError,
@@ -27,21 +30,23 @@ from tailrace._errors import (
 from tailrace._limits import MAX_FETCH_BYTES, MAX_REQUEST_BYTES, MIB, format_bytes
 from tailrace._values import WorkerInfo
 from workers.api.board import ROUTER_SLOT, Board, slot_of
+from workers.api.copies import AppendCopies, CopyRequest, Probe
 from workers.api.extents import Extent, Mappings
 from workers.api.link import (
     NO_TICKET,
-    Admit,
     Body,
+    CopiesChanged,
     Hurry,
     Inquire,
     Link,
+    ListLogs,
     PeerRequest,
+    Relayed,
     Reply,
     Request,
-    Verdict,
-    WriteMarkers,
 )
 from workers.api.reports import FrontReport
+from workers.api.roster import Roster
 from workers.api.settings import BrokerSettings
 from workers.api.topics import Catalog, coordinator_for
 
@@ -49,7 +54,8 @@ _MAX_BACKLOG_BYTES = 64 * MIB
 """Of requests that wait for room in the rings, shared out among the workers."""
 _MAX_QUEUED_REQUESTS = 1024
 """At one worker, beside those that it parks. They bound the wait of a light client."""
-_PARKING = (wire.Fetch, wire.Heartbeat)
+_PARKING = (wire.Fetch, wire.Heartbeat, Relayed)
+_ABOUT_THIS_NODE = (wire.GetInfo, wire.GetReports, wire.GetCluster)
 _STRAGGLER_SECONDS = 0.05
 """How long a fetch that has news waits for its other workers."""
 _INFO_SECONDS = 1.0
@@ -72,7 +78,7 @@ class _PeerAccount(Account):
     """Of a worker that calls the others."""
 
     def __init__(self, link: Link) -> None:
-        super().__init__(b"")
+        super().__init__(b"", is_node=True)
         self.link = link
 
 
@@ -93,7 +99,8 @@ class Front:
         self.mappings = Mappings(_MAPPINGS)
         self._settings = settings
         self._deliver = deliver
-        self._directory = Directory(settings)
+        self._standing = Standing(settings, board) if settings.cluster_etcd else None
+        self._directory = Directory(settings, self._standing)
         self._shares: list[dict[int, _Share]] = [{} for _ in range(settings.workers)]
         """For each worker, by ticket."""
         self._queued = [0] * settings.workers
@@ -122,7 +129,7 @@ class Front:
         return self._rights is None or key in self._rights
 
     def _rights_of(self, account: Account) -> Rights | None:
-        if self._rights is None or isinstance(account, _PeerAccount):
+        if self._rights is None or account.is_node:
             return None
         if rights := self._rights.get(account.key or ""):
             return rights
@@ -148,15 +155,23 @@ class Front:
     ) -> None:
         """Answer through `deliver`, now or later, exactly once."""
         if isinstance(request, wire.Ping):
+            stalled = bool(self._standing and self._standing.is_stalled())
             oldest = min((request_id, *account.pending.values()))
-            self._deliver(account, request_id, wire.Pong(oldest), ())
+            self._deliver(account, request_id, wire.Pong(oldest, stalled), ())
             return
         self._tally.requests[type(request)] += 1
         try:
-            if (rights := self._rights_of(account)) and not isinstance(request, PeerRequest):
-                rights.check(request)
+            rights = self._rights_of(account)
+            if isinstance(request, PeerRequest):
+                if not account.is_node:
+                    raise NotAuthorizedError("only the cluster's nodes may ask that")
+            else:
+                if rights:
+                    rights.check(request)
+                if self._standing and not isinstance(request, _ABOUT_THIS_NODE):
+                    self._standing.check_in_touch()
             account.check_reading()
-            refused = self._draining and not isinstance(request, PeerRequest)
+            refused = self._draining and not isinstance(account, _PeerAccount)
             if refused or self._directory.catalog.version < 0:
                 raise BrokerUnavailableError("the broker is starting or stopping")
             call = self._start(account, rights, request_id, request, payloads)
@@ -176,7 +191,7 @@ class Front:
     ) -> Call:
         _check_payloads(request, payloads)
         call: Call
-        if isinstance(request, wire.Produce | wire.OffsetsRequest | Admit | WriteMarkers):
+        if isinstance(request, Aligned):
             call = AlignedCall(account, request_id, request)
             self._scatter(call, rights, request, payloads)
         elif isinstance(request, wire.Fetch):
@@ -198,7 +213,7 @@ class Front:
             for worker in self.links:
                 self._send(call, worker, request)
             self._set_deadline(call, _INFO_SECONDS)
-        elif isinstance(request, wire.ListRequest):
+        elif isinstance(request, wire.ListRequest | ListLogs):
             call = ListCall(account, request_id, rights)
             for worker in range(self._settings.workers):
                 self._send(call, worker, request)
@@ -206,16 +221,37 @@ class Front:
             call = Call(account, request_id)
             subject = request.producer.id if isinstance(request, Inquire) else request
             self._send(call, self._directory.owner(*coordinator_for(subject)), request)
-        else:
+        elif isinstance(request, wire.CatalogRequest):
             call = Call(account, request_id)
             self._send(call, 0, request)
+        else:
+            assert not isinstance(request, wire.Ping)
+            call = Call(account, request_id)
+            self._start_in_cluster(call, request, payloads)
         return call
+
+    def _start_in_cluster(
+        self,
+        call: Call,
+        request: wire.ClusterRequest | Probe | Relayed | CopyRequest,
+        payloads: list[memoryview],
+    ) -> None:
+        if self._standing is None:
+            raise InvalidArgumentError("this broker is in no cluster: it has no cluster_etcd")
+        if isinstance(request, Probe):
+            version = self._directory.catalog.version
+            call.absorb((), self._standing.vitals(self.links, sum(self._queued), version), ())
+        elif isinstance(request, wire.ClusterRequest):
+            self._send(call, 0, request)
+        else:
+            place = request if isinstance(request, Relayed) else request.to
+            self._send(call, self._directory.owner(place.topic, place.partition), request, payloads)
 
     def _scatter(
         self,
         call: Call,
         rights: Rights | None,
-        request: wire.PartsRequest | Admit | WriteMarkers,
+        request: Aligned | wire.Fetch,
         payloads: list[memoryview],
     ) -> None:
         by_worker: dict[int, list[int]] = {}
@@ -288,7 +324,6 @@ class Front:
         self, account: Account, request_id: int, reply: Reply, payloads: Sequence[memoryview]
     ) -> None:
         if not isinstance(account, _PeerAccount):
-            assert not isinstance(reply, Verdict)
             self._deliver(account, request_id, reply, payloads)
             self._tally.count_errors(reply)
         elif account.link in self.links.values():
@@ -321,6 +356,8 @@ class Front:
         self.links[worker.id] = link
         self._peers[worker.id] = _PeerAccount(link)
         self.update(worker)
+        if self._standing:  # It may have lost or found copies.
+            self._standing.note_news()
         link.send(NO_TICKET, self._directory.catalog)
 
     def detach(self, worker: WorkerInfo) -> None:
@@ -339,6 +376,10 @@ class Front:
         for ticket, body, payloads in link.receive():
             if isinstance(body, Catalog):
                 self._adopt(body)
+            elif self._standing and isinstance(body, Roster):
+                self._standing.adopt(body)
+            elif self._standing and isinstance(body, CopiesChanged):
+                self._standing.note_news()
             elif isinstance(body, PeerRequest):
                 self.submit(self._peers[worker], ticket, body, [])
             else:
@@ -348,6 +389,8 @@ class Front:
     def _adopt(self, catalog: Catalog) -> None:
         # Rings keep order, so each worker has this before any request that relies on it.
         self._directory.catalog = catalog
+        if self._standing:
+            self._standing.forget_topics()
         for worker, link in self.links.items():
             if worker:
                 link.send(NO_TICKET, catalog)
@@ -387,7 +430,9 @@ class Front:
 
 
 def _check_payloads(request: Request, payloads: list[memoryview]) -> None:
-    expected = len(request.parts) if isinstance(request, wire.Produce) else 0
+    if isinstance(request, CopyRequest):
+        return
+    expected = len(request.parts) if isinstance(request, wire.Produce | AppendCopies) else 0
     if len(payloads) != expected:
         raise ProtocolError(f"the request needs {expected} payload frames, not {len(payloads)}")
     if (size := sum(map(len, payloads))) > MAX_REQUEST_BYTES:

@@ -88,7 +88,12 @@ class Rights:
             self._check_group(request)
         elif isinstance(request, wire.TransactionRequest):
             self._check_transaction(request)
-        elif isinstance(request, wire.GetInfo | wire.GetReports):
+        elif isinstance(request, wire.ChangeNode):
+            if "*" not in self.grant.admin:
+                raise NotAuthorizedError(
+                    f"key {self._name!r} may not change the cluster: that takes 'admin' on '*'"
+                )
+        elif isinstance(request, wire.GetInfo | wire.GetReports | wire.GetCluster):
             if not self.grant.monitor:
                 raise NotAuthorizedError(
                     f"key {self._name!r} may not look at the broker: the allow-list does not give "

@@ -20,7 +20,7 @@ class Tally:
         # From zero, or Prometheus would miss the rise to the first.
         self._errors = dict.fromkeys(BY_CODE, 0)
 
-    def count_errors(self, reply: wire.Reply) -> None:
+    def count_errors(self, reply: wire.Body) -> None:
         if isinstance(reply, _WITH_PARTS):
             for part in reply.parts:
                 if part.error:

@@ -69,6 +69,7 @@ class BrokerCollector(Collector):
         yield from _topics(reports)
         yield from _coordination(reports)
         yield from _tier(reports)
+        yield from _cluster(reports)
 
     def _broker(self) -> Iterator[Metric]:
         health = self._health
@@ -178,3 +179,17 @@ def _tier(reports: Reports) -> Iterator[Metric]:
         ("tier_gets_total", "Of ranges and manifests.", "gets"),
     ):
         yield _family(name, text, ["worker"], ((n, getattr(t, attribute)) for n, t in tiers))
+
+
+def _cluster(reports: Reports) -> Iterator[Metric]:
+    shares = [(n, worker.cluster) for n, worker in enumerate(reports.workers) if worker.cluster]
+    for name, text, attribute in (
+        ("cluster_nodes", "That etcd lists.", "nodes"),
+        ("cluster_answering_nodes", "That answer its probes.", "answering_nodes"),
+        ("cluster_etcd_answers", "0 after a failed request.", "etcd_answers"),
+        ("cluster_logs", "Whose sequencer it is.", "logs"),
+        ("cluster_under_replicated_logs", "With a segment short of copies.", "under_replicated"),
+        ("cluster_waiting_logs", "That cannot be written or read for now.", "waiting"),
+        ("cluster_repaired_bytes_total", "Copied to other nodes.", "repaired_bytes"),
+    ):
+        yield _family(name, text, ["worker"], ((n, getattr(s, attribute)) for n, s in shares))

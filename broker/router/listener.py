@@ -12,8 +12,9 @@ from tailrace import _wire as wire
 from tailrace._client.sockets import MORE, NOBLOCK, receive_message
 from tailrace._errors import ProtocolError
 from tailrace._limits import KIB, MAX_RECORD_BYTES
+from workers.api import link
 
-Submit = Callable[[Account, int, wire.Request, list[memoryview]], None]
+Submit = Callable[[Account, int, link.Request, list[memoryview]], None]
 
 _MAX_FRAME_BYTES = 2 * MAX_RECORD_BYTES
 """ZeroMQ hangs up past this, without a reply. It is above our limits, so those give errors."""
@@ -26,7 +27,10 @@ _LINGER_MS = 1000
 
 
 class Listener:
-    """`on_message` is told the size of each request and each reply."""
+    """`on_message` is told the size of each request and each reply.
+
+    The nodes of a cluster share one key, so a connection that has this broker's own is a node's.
+    """
 
     def __init__(
         self,
@@ -34,7 +38,10 @@ class Listener:
         on_message: Callable[[int], None],
         secret_key: bytes | None,
         admits: Callable[[str], bool],
+        in_cluster: bool,
     ) -> None:
+        self._decode = link.decode_request if in_cluster else wire.decode_request
+        self._node_key = zmq.curve_public(secret_key).decode() if secret_key and in_cluster else ""
         self._on_message = on_message
         self._context = zmq.Context()
         self._socket = socket = self._context.socket(zmq.ROUTER)
@@ -45,7 +52,11 @@ class Listener:
         socket.backlog = 1024
         socket.tcp_keepalive = 1
         socket.ipv6 = url.startswith("tcp://[")
-        self.gate = Gate(socket, secret_key, admits) if secret_key else None
+        self.gate = (
+            Gate(socket, secret_key, lambda key: key == self._node_key or admits(key))
+            if secret_key
+            else None
+        )
         socket.bind(url.replace("//localhost:", "//127.0.0.1:"))
         self.url = socket.getsockopt_string(zmq.LAST_ENDPOINT)
         self._accounts: dict[bytes, Account] = {}
@@ -65,10 +76,14 @@ class Listener:
             account = self._accounts.get(address)
             key = str(cast(zmq.Frame, frames[1].obj).get("User-Id")) if self.gate else None
             if account is None or account.key != key:
-                account = self._accounts[address] = Account(address, key)
+                account = self._accounts[address] = Account(
+                    address, key, is_node=key == self._node_key
+                )
             elif account.unsent_bytes:
                 self._count_sent(account)
-            request_id, request = wire.decode_request(frames[1])
+            request_id, request = self._decode(frames[1])
+            # Without keys, every client has every right anyway.
+            account.is_node |= not self.gate and isinstance(request, link.PeerRequest)
             # ZeroMQ's own ids start with a zero. Under a chosen one, a later connection with any
             # key would get the replies that this one had left behind.
             if self.gate and address[0]:
@@ -80,7 +95,7 @@ class Listener:
         return True
 
     def deliver(
-        self, account: Account, request_id: int, reply: wire.Reply, payloads: Sequence[memoryview]
+        self, account: Account, request_id: int, reply: wire.Body, payloads: Sequence[memoryview]
     ) -> None:
         frames: list[wire.Payload] = [wire.encode_header(request_id, reply), *payloads]
         self._on_message(size := sum(map(len, frames)))

@@ -1,6 +1,5 @@
 """The router's loop: requests from the socket into the rings, and answers back."""
 
-import gc
 import logging
 import select
 import signal
@@ -13,7 +12,17 @@ from broker.router.listener import Listener
 from ringbuf.layout import Descriptors
 from ringbuf.spin import Spinner
 from workers.api.board import PULSE_SECONDS, ROUTER_SLOT, Board
-from workers.api.control import Attach, Config, ControlSocket, Detach, Keys, Ready, Serving, Update
+from workers.api.control import (
+    Attach,
+    Config,
+    ControlSocket,
+    Detach,
+    Keys,
+    Ready,
+    Serving,
+    Update,
+    finish_loading,
+)
 from workers.api.link import FRONT_SIDE, Link
 
 _CONTROL_SECONDS = 0.01
@@ -32,6 +41,7 @@ class Router:
             self._spinner.note_message,
             keyring.secret_key if keyring else None,
             lambda key: self._front.admits(key),
+            bool(config.settings.cluster_etcd),
         )
         rights = keyring.rights() if keyring else None
         self._front: Front = Front(config.settings, self._board, rights, self._listener.deliver)
@@ -49,7 +59,7 @@ class Router:
         for source in (self._control, self._listener, self._listener.gate, self._signals):
             if source:
                 self._poller.register(source.fileno(), select.EPOLLIN)
-        gc.freeze()  # numba's objects would else be walked by every full collection.
+        finish_loading()
         self._control.send(Ready(self._listener.url))
         while self._stop_at is None or not (self._front.idle or time.monotonic() > self._stop_at):
             self._turn()

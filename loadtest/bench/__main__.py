@@ -8,6 +8,7 @@ from loadtest.bench import (
     harness,
     operations,
     overload,
+    replication,
     soak,
     speed,
     storage,
@@ -16,7 +17,18 @@ from loadtest.bench import (
 )
 from loadtest.servers import MissingServerError
 
-_MODULES = speed, footprint, storage, upkeep, coordination, operations, overload, tiering, soak
+_MODULES = (
+    speed,
+    footprint,
+    storage,
+    upkeep,
+    coordination,
+    operations,
+    overload,
+    tiering,
+    replication,
+    soak,
+)
 SUITES: dict[str, harness.Suite] = {
     name: suite for each in _MODULES for name, suite in each.SUITES.items()
 }

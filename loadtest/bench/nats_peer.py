@@ -12,14 +12,16 @@ from loadtest import servers
 from tuning.trials import check_count
 
 _WINDOW = 2000
+_ELECTION_SECONDS = 60.0
 
 
 class Nats:
-    def __init__(self, connection: socket.socket) -> None:
+    def __init__(self, connection: socket.socket, replicas: int = 1) -> None:
         self._connection = connection
         self._lines = connection.makefile("rb")
         connection.sendall(b'CONNECT {"verbose":false}\r\nSUB in 1\r\n')
-        self._ask("STREAM.CREATE.S", {"name": "S", "subjects": ["events"], "storage": "file"})
+        stream = {"name": "S", "subjects": ["events"], "storage": "file", "num_replicas": replicas}
+        self.leader = self._ask("STREAM.CREATE.S", stream).get("cluster", {}).get("leader")
 
     @staticmethod
     def _publication(subject: str, payload: bytes) -> bytes:
@@ -66,21 +68,30 @@ class Nats:
 
 
 @contextlib.contextmanager
-def started() -> Iterator[Nats]:
-    port = servers.free_port()
-    with tempfile.TemporaryDirectory() as folder:
-        command = [
-            servers.find("nats-server"),
-            "-js",
-            "-a",
-            "127.0.0.1",
-            "-p",
-            str(port),
-            "-sd",
-            folder,
-        ]
-        with (
-            servers.running(command, port),
-            socket.create_connection(("127.0.0.1", port), 60) as tcp,
-        ):
-            yield Nats(tcp)
+def started(nodes: int = 1) -> Iterator[Nats]:
+    """The stream has a replica on each node, and the connection is to its leader."""
+    ports = [servers.free_port() for _ in range(nodes)]
+    routes = [f"nats://127.0.0.1:{servers.free_port()}" for _ in ports]
+    with contextlib.ExitStack() as stack:
+        for port, route in zip(ports, routes, strict=True):
+            folder = stack.enter_context(tempfile.TemporaryDirectory())
+            flags = ["-js", "-a", "127.0.0.1", "-p", str(port), "-sd", folder, "-n", str(port)]
+            if nodes > 1:
+                flags += ["--cluster_name", "C", "--cluster", route, "--routes", ",".join(routes)]
+            stack.enter_context(servers.running([servers.find("nats-server"), *flags], port))
+        port, deadline = ports[0], time.monotonic() + _ELECTION_SECONDS
+        while True:
+            tcp = stack.enter_context(socket.create_connection(("127.0.0.1", port), 2))
+            try:
+                nats = Nats(tcp, nodes)
+            except (RuntimeError, TimeoutError):
+                if time.monotonic() > deadline:
+                    raise
+                time.sleep(0.2)
+            else:
+                if nodes == 1 or nats.leader == str(port):
+                    break
+                port = int(nats.leader or port)
+            tcp.shutdown(socket.SHUT_RDWR)
+        tcp.settimeout(60)
+        yield nats

@@ -41,7 +41,8 @@ def _call(
     socket: "zmq.Socket[bytes]", request: wire.Request, *payloads: wire.Payload
 ) -> wire.Reply:
     socket.send_multipart([wire.encode_header(1, request), *payloads])
-    return wire.decode_reply(socket.recv_multipart(copy=False)[0].buffer)[1]
+    reply: wire.Reply = wire.decode_reply(socket.recv_multipart(copy=False)[0].buffer)[1]
+    return reply
 
 
 def _random_reads(url: str, topic: str, records: int, count: int, max_bytes: int) -> float:
@@ -51,7 +52,7 @@ def _random_reads(url: str, topic: str, records: int, count: int, max_bytes: int
         started = time.perf_counter()
         for offset in offsets:
             reply = _call(
-                socket, wire.Fetch([wire.FetchPart(topic, 0, offset=offset)], max_bytes, 0, "batch")
+                socket, wire.Fetch([wire.ReadPart(topic, 0, offset=offset)], max_bytes, 0, "batch")
             )
             found = isinstance(reply, wire.Fetched) and reply.parts[0].next_offset > offset
             trials.check_count("fetch", found, 1)

@@ -10,9 +10,16 @@ import msgspec
 from tailrace import _wire as wire
 from tailrace._client import arguments
 from tailrace._client.session import Script, Session
-from tailrace._errors import InvalidSettingError, OffsetOutOfRangeError, StorageError, TailraceError
+from tailrace._errors import (
+    InvalidSettingError,
+    NotOwnerError,
+    OffsetOutOfRangeError,
+    StorageError,
+    TailraceError,
+)
 from tailrace._values import (
     BrokerInfo,
+    ClusterDescription,
     Isolation,
     PartitionDescription,
     SettingValue,
@@ -77,7 +84,10 @@ class AdminCore:
             for start in range(0, len(indexes), _PARTS_PER_REQUEST):
                 asked = indexes[start : start + _PARTS_PER_REQUEST]
                 request = kind([parts[index] for index in asked])
-                reply = yield from self._session.ask(request, wire.Offsets, self.timeout, url)
+                try:
+                    reply = yield from self._session.ask(request, wire.Offsets, self.timeout, url)
+                except NotOwnerError as moved:
+                    return moved
                 for index, answer in zip(asked, reply.parts, strict=True):
                     if answer.error:
                         error = answer.error.exception()
@@ -189,8 +199,21 @@ class AdminCore:
         if failure:
             raise failure
 
+    @property
+    def _named(self) -> str | None:
+        """What is about one node of a cluster is about the one that the caller has named."""
+        return None if self._session.seeds[1:] else self._session.seeds[0]
+
     def info(self) -> Script[BrokerInfo]:
-        return (yield from self._session.ask(wire.GetInfo(), wire.Info, self.timeout)).broker
+        return (
+            yield from self._session.ask(wire.GetInfo(), wire.Info, self.timeout, self._named)
+        ).broker
+
+    def cluster(self) -> Script[ClusterDescription]:
+        return (yield from self._session.ask(wire.GetCluster(), wire.Cluster, self.timeout)).cluster
+
+    def change_node(self, request: wire.ChangeNode) -> Script[wire.Done]:
+        return self._session.ask(request, wire.Done, self.timeout)
 
     def reports(self) -> Script[wire.Reports]:
-        return self._session.ask(wire.GetReports(), wire.Reports, self.timeout)
+        return self._session.ask(wire.GetReports(), wire.Reports, self.timeout, self._named)

@@ -13,7 +13,7 @@ from tailrace._client.consumer import Ends
 from tailrace._client.group_admin import GroupAdminCore, Places
 from tailrace._client.group_consumer import Enlistment, Offsets, in_group, make_core
 from tailrace._client.keys import KeyFile, load_keys
-from tailrace._client.session import Session
+from tailrace._client.session import Session, Urls
 from tailrace._client.thread_driver import ThreadDriver
 from tailrace._errors import ClosedError, TailraceError
 from tailrace._records.rows import Headers
@@ -53,7 +53,7 @@ class Producer:
 
     def __init__(
         self,
-        url: str = DEFAULT_URL,
+        url: Urls = DEFAULT_URL,
         *,
         linger: float = producer.DEFAULT_LINGER,
         buffer_bytes: int = producer.DEFAULT_BUFFER_BYTES,
@@ -178,7 +178,7 @@ class Consumer(consumer.Positions):
 
     def __init__(
         self,
-        url: str = DEFAULT_URL,
+        url: Urls = DEFAULT_URL,
         *topics: str,
         group: str | None = None,
         assign: Mapping[str, Iterable[int]] | None = None,
@@ -294,7 +294,7 @@ class Admin:
 
     def __init__(
         self,
-        url: str = DEFAULT_URL,
+        url: Urls = DEFAULT_URL,
         *,
         timeout: float = admin.DEFAULT_TIMEOUT,
         key_file: KeyFile = None,

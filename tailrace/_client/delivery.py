@@ -21,6 +21,7 @@ from tailrace._errors import (
     DeliveryTimeoutError,
     NotEnlistedError,
     NotOwnerError,
+    OutcomeUnknownError,
     RecordTooLargeError,
     TailraceError,
     UnknownTopicError,
@@ -118,6 +119,7 @@ class Delivery:
         """The queues that have batches waiting, in the order in which they are to be served."""
         self._charged: defaultdict[Lane, int] = defaultdict(int)
         self._catalog_version = 0
+        self._departures = session.departures
 
     def afresh(self) -> "Delivery":
         """One with no queues, to which the unsettled stages can be added again."""
@@ -133,6 +135,10 @@ class Delivery:
     def advance(self, now: float) -> float:
         """Send what can be sent. Return when a retry is due."""
         wake_at = NEVER
+        if self._departures != self._session.departures:
+            self._departures = self._session.departures
+            for topic in self._topics.values():
+                topic.catalog_version = -1
         for topic in list(self._unrouted):
             if self._knows(topic, now):
                 while topic.unrouted:
@@ -287,7 +293,7 @@ class Delivery:
     def _on_failure(self, queue: _Queue, batch: Batch, error: TailraceError) -> None:
         batch.maybe_written |= error.maybe_written
         moved = isinstance(error, NotOwnerError | UnknownTopicError)
-        if moved:
+        if moved or isinstance(error, OutcomeUnknownError):
             queue.topic.catalog_version = -1
         if isinstance(error, NotEnlistedError):
             self.identity.refused(queue.slot)

@@ -2,11 +2,15 @@
 
 A poll may come back empty only if every worker has said that it had nothing new at the poll's
 deadline. So fetches wait until that deadline at most, and each empty answer is noted as such.
+
+In a cluster, a sequencer may send a cursor on a *detour* to a node with a copy of its segment.
+The cursor comes back at the end of that, or after any failure.
 """
 
 import functools
 import math
 from collections import deque
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from tailrace import _wire as wire
@@ -22,6 +26,7 @@ from tailrace._values import Gap, Isolation
 _MAX_WAIT_SECONDS = 2.0
 _RECHECK_SECONDS = 0.05
 _ROUNDING_SECONDS = 0.002
+_ANY_WORKER = -1
 
 
 class Piece(NamedTuple):
@@ -44,6 +49,8 @@ class Cursor:
         """Its group does not let this consumer read it now."""
         self.pieces: deque[Piece] = deque()
         self.generation = 0
+        self.detour: wire.CopyHint | None = None
+        self.no_detour_below = 0
         self.skipped = range(0)
         """The offsets after the last record that was decoded, which hold none for this reader."""
         self.move(offset)
@@ -107,15 +114,27 @@ class Fetcher:
         self.ends: dict[Cursor, int] | None = None
         """If set, only these cursors are supplied, and only up to these offsets."""
         self.catalog_version = 0
-        self.outdated = False
-        """The topics may have changed since `assign`."""
+        self._outdated = False
+        self._departures = session.departures
+        self._lanes: dict[Cursor, Lane] = {}
         self.yielding = False
         """Nothing is fetched ahead, since a small answer is awaited and would queue behind it."""
 
+    @property
+    def outdated(self) -> bool:
+        """The topics, or where they are, may have changed since `assign`."""
+        return self._outdated or self._departures != self._session.departures
+
+    @outdated.setter
+    def outdated(self, value: bool) -> None:
+        self._outdated = value
+
     def assign(self, lanes: dict[Cursor, Lane], catalog_version: int) -> None:
         self.catalog_version, self.outdated = catalog_version, False
-        if lanes == {cursor: feed.lane for cursor, feed in self._feed_of.items()}:
+        self._departures = self._session.departures
+        if lanes == self._lanes:
             return
+        self._lanes = lanes
         for feed in self._feeds:
             feed.fetch = None
         self._feeds, self._feed_of = [], {}
@@ -125,13 +144,40 @@ class Fetcher:
                 filling[lane] = _Feed(lane)
                 self._feeds.append(filling[lane])
             filling[lane].cursors.append(cursor)
-            self._feed_of[cursor] = filling[lane]
+            self._feed_of[cursor], cursor.detour = filling[lane], None
 
     def start_over(self, cursor: Cursor) -> None:
         """Note that the cursor was moved, paused or resumed."""
-        feed = self._feed_of[cursor]
+        if cursor.detour:
+            self._steer(cursor, None)
+        self._refresh(self._feed_of[cursor])
+
+    def _refresh(self, feed: _Feed) -> None:
         feed.fetch, feed.quiet_at, feed.answered_at = None, -NEVER, self._session.clock()
         self._session.news += 1
+
+    def _steer(self, cursor: Cursor, detour: wire.CopyHint | None) -> None:
+        lane = Lane(detour.url, _ANY_WORKER) if detour else self._lanes[cursor]
+        self._feed_of[cursor].cursors.remove(cursor)
+        fitting = (f for f in self._feeds if f.lane == lane and len(f.cursors) < MAX_PARTITIONS)
+        feed = next(fitting, None) or _Feed(lane)
+        if feed not in self._feeds:
+            self._feeds.append(feed)
+        feed.cursors.append(cursor)
+        self._feed_of[cursor], cursor.detour, feed.behind = feed, detour, True
+        cursor.generation += 1
+        self._refresh(feed)
+
+    def _turn_back(self, cursors: Iterable[Cursor]) -> None:
+        for cursor in list(cursors):
+            if cursor.detour:
+                cursor.no_detour_below = cursor.detour.stop_offset
+                self._steer(cursor, None)
+
+    def _leave_silent_detours(self) -> None:
+        for feed in [each for each in self._feeds if each.lane.worker == _ANY_WORKER]:
+            if self._session.is_silent(feed.lane.url):
+                self._turn_back(feed.cursors)
 
     def _wants_more(self, cursor: Cursor) -> bool:
         if cursor.resting or (cursor.pieces and isinstance(cursor.pieces[-1].content, Exception)):
@@ -139,6 +185,7 @@ class Fetcher:
         return self.ends is None or cursor.fetch_offset < self.ends.get(cursor, 0)
 
     def prefetch(self) -> None:
+        self._leave_silent_detours()
         for feed in self._feeds:
             self._prefetch(feed)
 
@@ -155,6 +202,7 @@ class Fetcher:
 
         Raises when a worker has failed, or been silent, for `patience` seconds since `started_at`.
         """
+        self._leave_silent_detours()
         now, wake_at = self._session.clock(), None
         for feed in self._feeds:
             if feed.quiet_at >= deadline or not any(map(self._wants_more, feed.cursors)):
@@ -180,7 +228,14 @@ class Fetcher:
             return
         feed.cursors.rotate(-1)  # The first partition of a fetch may take all of its bytes.
         parts = [
-            wire.FetchPart(*c.slot, offset=c.fetch_offset, epoch=c.fetch_epoch) for c in cursors
+            wire.ReadPart(
+                *c.slot,
+                offset=c.fetch_offset,
+                epoch=c.fetch_epoch,
+                detour=c.fetch_offset >= c.no_detour_below,
+                segment=c.detour.segment if c.detour else 0,
+            )
+            for c in cursors
         ]
         asked = {(c.topic, c.partition): (c, c.generation) for c in cursors}
         feed.fetch, feed.behind = _Fetch(asked, now + wait), False
@@ -203,10 +258,14 @@ class Fetcher:
             self.outdated |= reply.catalog_version > self.catalog_version
             for part, payload in zip(reply.parts, payloads, strict=True):
                 cursor, generation = fetch.asked[part.topic, part.partition]
-                if cursor.generation == generation:
-                    error = self._take(cursor, part, payload) or error
+                if cursor.generation == generation and self._feed_of.get(cursor) is feed:
+                    failure = self._take(cursor, part, payload)
+                    self.outdated |= isinstance(failure, NotOwnerError)
+                    error = failure or error
                     feed.behind |= part.next_offset < part.end_offset
             feed.behind |= sum(map(len, payloads)) > self._fetch_bytes // 2
+        elif feed.lane.worker == _ANY_WORKER:
+            self._turn_back(feed.cursors)
         else:
             error = as_error(reply)
         if feed.fetch is not fetch:
@@ -226,7 +285,14 @@ class Fetcher:
         self, cursor: Cursor, part: wire.FetchedPart, payload: memoryview
     ) -> TailraceError | None:
         """Queue what the answer holds for the reader. Return an error that is to be retried."""
-        piece = Piece(payload, part.next_offset, part.epoch)
+        detour = cursor.detour
+        piece = Piece(payload, part.next_offset, detour.epoch if detour else part.epoch)
+        if part.copy:
+            self._steer(cursor, part.copy)
+            return None
+        if part.error and detour:
+            self._turn_back([cursor])
+            return None
         if part.error:
             error = part.error.exception()
             if error.retriable:
@@ -244,4 +310,6 @@ class Fetcher:
         cursor.fetch_offset, cursor.fetch_epoch = piece.next_offset, piece.epoch
         cursor.generation += 1
         self.supplied[cursor] = None
+        if detour and piece.next_offset >= detour.stop_offset:
+            self._steer(cursor, None)
         return None

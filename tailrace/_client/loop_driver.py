@@ -38,7 +38,7 @@ class LoopDriver:
                 self._deadline = min(self._deadline, next(script))
             except StopIteration as stop:
                 if self._session.outbox:
-                    self._pump()
+                    self.pump()
                 elif self._session.news != self._news:
                     self.nudge()
                 result: Result = stop.value
@@ -62,13 +62,13 @@ class LoopDriver:
 
     def _on_soon(self) -> None:
         self._soon = None
-        self._pump()
+        self.pump()
 
     def _on_timer(self) -> None:
         self._timer, self._timer_at = None, NEVER
-        self._pump()
+        self.pump()
 
-    def _pump(self) -> None:
+    def pump(self) -> None:
         session = self._session
         if session.closed:
             return
@@ -101,7 +101,7 @@ class LoopDriver:
 
     def _watch(self, descriptor: int, wanted: bool) -> None:
         if wanted:
-            self._loop.add_reader(descriptor, self._pump)
+            self._loop.add_reader(descriptor, self.pump)
         else:
             self._loop.remove_reader(descriptor)
 

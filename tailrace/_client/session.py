@@ -2,14 +2,18 @@
 
 ZeroMQ reconnects without a word, and what was in flight is then lost. So a connection with an old
 request pings, and the pong names the oldest request that the broker still owes an answer.
+
+In a cluster, all that is not about one partition goes to the *home* node, which may be any. When a
+node falls silent, the session moves home if need be, and asks until the cluster has given it up.
 """
 
 import math
 import os
+import re
 import time
 import weakref
 from collections.abc import Callable, Generator, Sequence
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from tailrace import _wire as wire
 from tailrace._client.keys import ClientKeys
@@ -18,6 +22,7 @@ from tailrace._errors import (
     BrokerUnavailableError,
     ClosedError,
     NotEnlistedError,
+    NotOwnerError,
     OutcomeUnknownError,
     ProtocolError,
     TailraceError,
@@ -26,6 +31,7 @@ from tailrace._errors import (
 Result = TypeVar("Result")
 Answer = TypeVar("Answer", bound=wire.Body)
 Script = Generator[float, None, Result]
+Urls = str | Sequence[str]
 OnReply = Callable[[wire.Reply | TailraceError, list[memoryview]], None]
 
 NEVER = math.inf
@@ -38,7 +44,9 @@ _PROBE_SECONDS = 5.0
 """How often a silent node is probed for a refusal of the client's keys."""
 _REFUSED_SECONDS = 1.0
 """How long requests fail at once after a refusal, before the node is called again."""
-_UNREPEATABLE = wire.CatalogRequest | wire.DeleteGroup | wire.AbortTransaction
+_SURVEY_SECONDS = 0.2
+_ELSEWHERE = (BrokerUnavailableError.code, NotOwnerError.code, OutcomeUnknownError.code)
+_UNREPEATABLE = wire.CatalogRequest | wire.ChangeNode | wire.DeleteGroup | wire.AbortTransaction
 
 
 class Lane(NamedTuple):
@@ -52,16 +60,22 @@ def backoff_seconds(failures: int) -> float:
     return min(0.5, 0.005 * 2.0 ** min(failures, 10))
 
 
-def as_error(reply: wire.Reply | TailraceError) -> TailraceError:
+def as_error(reply: wire.Body | TailraceError) -> TailraceError:
     """For a reply that is not of the kind that was asked for."""
     return reply if isinstance(reply, TailraceError) else ProtocolError(f"unexpected {reply}")
+
+
+def _listed(urls: Urls) -> list[str]:
+    if isinstance(urls, str):
+        return re.split(r"\s*,\s*(?=tcp://|ipc://)", urls)
+    return list(urls) if isinstance(urls, Sequence) and urls else [str(urls)]
 
 
 class _Connection:
     def __init__(self) -> None:
         self.calls: dict[int, tuple[float, OnReply]] = {}
         """When each unanswered request was sent, and who waits for it; oldest first."""
-        self.heard = False
+        self.heard = self.stalled = False
         self.pinged_at = -NEVER
         self.silent_since = NEVER
         """When the first ping was sent after which nothing has arrived."""
@@ -71,7 +85,7 @@ class _Connection:
         """With a refusal: when that is forgotten."""
 
     def next_ping_at(self) -> float:
-        if self.silent_since < NEVER:
+        if self.silent_since < NEVER or self.stalled:
             return self.pinged_at + PING_SECONDS
         for sent_at, _ in self.calls.values():
             return max(sent_at, self.pinged_at) + PING_SECONDS
@@ -80,9 +94,21 @@ class _Connection:
 
 class Session:
     def __init__(
-        self, url: str, clock: Callable[[], float] = time.monotonic, keys: ClientKeys | None = None
+        self,
+        url: Urls,
+        clock: Callable[[], float] = time.monotonic,
+        keys: ClientKeys | None = None,
+        decode: Callable[[wire.Payload], tuple[int, Any]] = wire.decode_reply,
     ) -> None:
-        self.url = url
+        self.seeds = _listed(url)
+        self.url = self.seeds[0]
+        """Home."""
+        self.departures = 0
+        """Counts the nodes that it has given up. Their partitions are elsewhere now."""
+        self._nodes: list[str] = []
+        """The live ones of a cluster, as last heard."""
+        self._survey_at = 0.0
+        self._decode = decode
         self.clock = clock
         self.keys = keys
         self.suspects: set[str] = set()
@@ -125,7 +151,7 @@ class Session:
         return connection.heard and self.clock() - connection.silent_since < _DOUBT_SECONDS
 
     def send(
-        self, url: str, request: wire.Request, payloads: Sequence[wire.Payload], on_reply: OnReply
+        self, url: str, request: wire.Body, payloads: Sequence[wire.Payload], on_reply: OnReply
     ) -> None:
         """Send to a node that `reach` has just vouched for. `on_reply` is called once."""
         connection = self._connections[url]
@@ -154,7 +180,7 @@ class Session:
         for on_reply, error in bounced:
             on_reply(error, [])
 
-    def _post(self, url: str, request: wire.Request, payloads: Sequence[wire.Payload]) -> int:
+    def _post(self, url: str, request: wire.Body, payloads: Sequence[wire.Payload]) -> int:
         self._last_id += 1
         self.outbox.append((url, [wire.encode_header(self._last_id, request), *payloads]))
         return self._last_id
@@ -173,16 +199,60 @@ class Session:
         if connection is None:
             return
         try:
-            request_id, reply = wire.decode_reply(frames[0])
+            request_id, reply = self._decode(frames[0])
         except ProtocolError as error:
             self._garbled = error
             return
         self.news += 1
         connection.heard, connection.silent_since = True, NEVER
         if isinstance(reply, wire.Pong):
+            connection.stalled = reply.stalled
             self._give_up(url, connection, reply.oldest_pending)
-        elif call := connection.calls.pop(request_id, None):
+            return
+        if isinstance(reply, wire.Metadata):
+            self._learn([each for _, each in reply.nodes if each])
+        elif isinstance(reply, wire.Error) and reply.code in _ELSEWHERE and url == self.url:
+            self._move_home()
+        if call := connection.calls.pop(request_id, None):
             call[1](reply.exception() if isinstance(reply, wire.Error) else reply, frames[1:])
+
+    def is_silent(self, url: str) -> bool:
+        connection = self._connections.get(url)
+        if connection is None:
+            return False
+        patience = _DOUBT_SECONDS if connection.heard else PING_SECONDS
+        return connection.stalled or self.clock() - connection.silent_since >= patience
+
+    def _learn(self, nodes: list[str]) -> None:
+        self._nodes = nodes
+        for url in [each for each in self._connections if nodes and each not in nodes]:
+            if self.is_silent(url):
+                self.drop(url)
+                self.departures += 1
+
+    def _move_home(self) -> None:
+        known = list(dict.fromkeys([*self._nodes, *self.seeds]))
+        at = known.index(self.url) + 1 if self.url in known else 0
+        self.url = min(known[at:] + known[:at], key=self.is_silent)
+
+    def _look_around(self, now: float) -> float:
+        """While a node is silent, ask another where things are. Return when to do so again."""
+        if not any(map(self.is_silent, self._connections)):
+            return NEVER
+        if now >= self._survey_at:
+            self._survey_at, self.news = now + _SURVEY_SECONDS, self.news + 1
+            if self.is_silent(self.url):
+                self._move_home()
+            if self.reach(self.url):
+                self._post(self.url, wire.GetMetadata([]), ())
+        return self._survey_at
+
+    def drop(self, url: str) -> None:
+        """Close the socket, and fail what waits for it."""
+        if connection := self._connections.pop(url, None):
+            self.outbox.append((url, None))
+            self.news += 1
+            self._give_up(url, connection, NEVER)
 
     def _give_up(self, url: str, connection: _Connection, below_id: float) -> None:
         for request_id in [each for each in connection.calls if each < below_id]:
@@ -194,51 +264,57 @@ class Session:
         now, wake_at = self.clock(), NEVER
         for url, connection in list(self._connections.items()):
             if now - connection.silent_since >= _RESET_SECONDS:
-                del self._connections[url]
-                self.outbox.append((url, None))
-                self.news += 1
-                self._give_up(url, connection, NEVER)
+                self.drop(url)
                 continue
             if now >= connection.next_ping_at():
                 self._ping(url, connection)
             wake_at = min(wake_at, connection.next_ping_at())
-        return wake_at
+        return min(wake_at, self._look_around(now)) if self._nodes or self.seeds[1:] else wake_at
 
     def no_answer(self, url: str, waited: float) -> BrokerUnavailableError:
         detail = self._garbled or "is it running?"
         return BrokerUnavailableError(f"no answer from a broker at {url} in {waited:g} s; {detail}")
 
-    def await_contact(self, url: str, timeout: float, deadline: float = NEVER) -> Script[None]:
-        deadline = min(deadline, self.clock() + timeout)
-        while not self.reach(url):
+    def _await_contact(
+        self, url: str | None, timeout: float, deadline: float, *, as_owner: bool
+    ) -> Script[str]:
+        """With None, of whichever node is home by then."""
+        while True:
+            if as_owner and self._nodes and url not in self._nodes:
+                raise NotOwnerError(f"the node at {url} has left the cluster")
+            if self.reach(node := url or self.url):
+                return node
             if self.clock() >= deadline:
-                raise self.no_answer(url, timeout)
+                raise self.no_answer(node, timeout)
             yield deadline
 
     def ask(
         self, request: wire.Request, kind: type[Answer], timeout: float, url: str | None = None
     ) -> Script[Answer]:
         """Send a request until it is answered, or has failed for good."""
-        url = url or self.url
         deadline = self.clock() + timeout
         only_once = isinstance(request, _UNREPEATABLE)
         writes = only_once or isinstance(request, wire.Commit | wire.EndTransaction)
+        as_owner = bool(url) and isinstance(request, wire.OffsetsRequest)
         failures, in_doubt = 0, False
+        if only_once:  # So that it does not go to a node that died while the client was idle.
+            yield from self.ask(wire.GetMetadata([]), wire.Metadata, timeout)
         try:
             while True:
-                yield from self.await_contact(url, timeout, deadline)
+                node = yield from self._await_contact(url, timeout, deadline, as_owner=as_owner)
                 replies: list[wire.Reply | TailraceError] = []
-                self.send(url, request, (), lambda reply, _, to=replies: to.append(reply))  # type: ignore[misc]
+                self.send(node, request, (), lambda reply, _, to=replies: to.append(reply))  # type: ignore[misc]
                 while not replies:
                     if self.clock() >= deadline:
-                        error = self.no_answer(url, timeout)
+                        error = self.no_answer(node, timeout)
                         raise OutcomeUnknownError(*error.args) if writes else error
                     yield deadline
                 if isinstance(replies[0], kind):
                     return replies[0]
                 failure = as_error(replies[0])
                 failures, in_doubt = failures + 1, in_doubt or (writes and failure.maybe_written)
-                if (only_once and in_doubt) or isinstance(failure, NotEnlistedError):
+                moved = as_owner and isinstance(failure, NotOwnerError)
+                if moved or (only_once and in_doubt) or isinstance(failure, NotEnlistedError):
                     raise failure
                 yield from self.back_off(failure, failures, deadline)
         except TailraceError as last:

@@ -68,7 +68,8 @@ class Sockets:
     def __init__(
         self, session: Session, advance: Callable[[], float], watch: Callable[[int, bool], None]
     ) -> None:
-        check_url(session.url)
+        for url in session.seeds:
+            check_url(url)
         self._session = session
         self._advance = advance
         self._watch = watch

@@ -119,6 +119,8 @@ REQUESTS = {
     "delete_topic": {"topic": "secret"},
     "get_info": {},
     "get_reports": {},
+    "get_cluster": {},
+    "change_node": {"node": 1, "action": "drain"},
     "heartbeat": {
         "group": "secret",
         "member": MEMBER,

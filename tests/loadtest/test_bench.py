@@ -10,6 +10,7 @@ from tuning import trials
 REDIS = ["redis-server", "redis-benchmark"]
 PROGRAMS = {"bulk": [*REDIS, "nats-server"], "compaction": REDIS, "partitions": ["strace"]}
 PROGRAMS |= {name: ["minio"] for name in SUITES if name.startswith("tier")}
+PROGRAMS |= {"replicated": ["etcd", "nats-server"], "failover": ["etcd"]}
 
 
 @pytest.mark.parametrize("name", SUITES)

@@ -1,13 +1,30 @@
+import os
+import subprocess
+import sys
+
 import pytest
 
-from loadtest import pipeline, torture
+from loadtest import pipeline
+from loadtest.torture import cluster, single, traffic
 from tailrace import Gap, Record
+from tests.support import ROOT
 
 
 def test_random_kills_under_traffic_break_no_promise():
-    problems, counts = torture.run(seed=1, seconds=30)
+    problems, counts = single.run(seed=1, seconds=30)
     assert problems == []
     assert min(counts["acks"], counts["gaps"], counts["transformed"]) > 0
+
+
+@pytest.mark.timeout(400)
+def test_each_fault_of_a_cluster_under_traffic_breaks_no_promise(need):
+    need("etcd"), need("ip")
+    if os.geteuid():
+        pytest.skip("network namespaces need root")
+    command = [sys.executable, "-m", "loadtest.torture", "--runs=1", "--seconds=1"]
+    done = subprocess.run([*command, "--nodes=3"], capture_output=True, text=True, cwd=ROOT)
+    assert done.returncode == 0, done.stderr[-5000:]
+    assert all(fault in done.stdout for fault in cluster.FAULTS)
 
 
 def record(offset, value=b"v", topic="kept"):
@@ -26,8 +43,8 @@ def record(offset, value=b"v", topic="kept"):
     ],
 )
 def test_the_checker_notices(topic, events, says):
-    acked, reading = {(topic, 0, n): (b"k", b"v") for n in range(2)}, torture.Reading(events)
-    assert says in " ".join(torture.check(acked, [reading], reading))
+    acked, reading = {(topic, 0, n): (b"k", b"v") for n in range(2)}, traffic.Reading(events)
+    assert says in " ".join(traffic.check(acked, [reading], reading))
 
 
 @pytest.mark.parametrize(

@@ -133,11 +133,11 @@ def test_the_broker_and_any_restore_of_it_equal_a_model(tmp_path, monkeypatch, p
                     log.open()
             flaky.rate = 0
         elif roll < 0.93:
-            partition.roll()
+            log.run(partition.roll())
             log.check()
             assert not partition.upkeep_error
         elif roll < 0.94 and not compacts:
-            log.call(partition.delete_records, dice.randint(0, partition.stable_offset))
+            log.run(partition.delete_records(dice.randint(0, partition.stable_offset)))
         elif roll < 0.97:
             check(log, number, committed[number], compacts)
         elif any(bucket.glob("manifests/*/*")):
@@ -158,9 +158,11 @@ def test_the_broker_and_any_restore_of_it_equal_a_model(tmp_path, monkeypatch, p
         assert log.partition(number).manifest.evicted_offset
         assert log.partition(number).remote.published_offset == log.partition(number).written_offset
     assert restores
+    manifest = log.tiering._shelf.manifest
+    names = (path.name for path in bucket.glob("objects/*"))
     assert {
-        path.name for path in bucket.glob("objects/*")
-    } == log.tiering._shelf.manifest.objects.keys()
+        n for n in names if int(n.split("-")[2]) <= manifest.sequence
+    } == manifest.objects.keys()
     assert len(list(bucket.glob("manifests/*/*"))) == 1
     log.stop()
 
@@ -172,7 +174,7 @@ def test_a_tombstone_goes_only_with_the_values_that_are_in_the_bucket(tmp_path):
     log.drain()
     assert log.files() == []
     log.append([[None, b"k"]])
-    log.partition().roll()
+    log.run(log.partition().roll())
     log.check()  # The tombstone is not in the bucket, so it supersedes nothing yet.
     assert [offset for offset, _, _ in log.records(0)] == [0, 1, 2]
     log.drain()
@@ -195,9 +197,9 @@ def test_an_upload_whose_source_is_compacted_meanwhile_is_not_published(tmp_path
     async def compacted_meanwhile(*arguments):
         await store(*arguments)
         monkeypatch.undo()
-        partition.roll()
+        await partition.roll()
         partition.remote.published_offset = partition.written_offset
-        await log.upkeep.cleaner.demand(partition, partition.written_offset)
+        await (await log.upkeep.cleaner.demand(partition, partition.written_offset))
 
     monkeypatch.setattr(Bucket, "upload", compacted_meanwhile)
     before = [each.info for each in partition.remote.segments]

@@ -61,13 +61,13 @@ class Log:
 
     def compact(self, number=0):
         async def until_done(partition):
-            while job := self.upkeep.cleaner.demand(partition, partition.released_offset):
+            while job := await self.upkeep.cleaner.demand(partition, partition.released_offset):
                 await job
 
         self.run(until_done(self.partition(number)))
 
     def trim(self, before_offset):
-        self.call(self.partition().delete_records, before_offset)
+        self.run(self.partition().delete_records(before_offset))
 
     def run(self, coroutine):
         return self._runner.run(coroutine)

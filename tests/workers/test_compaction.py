@@ -131,7 +131,7 @@ def test_a_deleted_key_stays_deleted_whichever_step_a_kill_follows(tmp_path, mon
     log = Log(tmp_path / "live", segment_bytes=1200, delete_retention_ms=0, **COMPACT)
     for rows in ([[b"old", b"doomed"]], [[None, b"doomed"]], [[b"1", b"k"]], [[b"2", b"k"]]):
         log.append([*rows, [bytes(700), b"%d" % log.partition().released_offset]])
-        log.partition().roll()
+        log.run(log.partition().roll())
     numbers, copying = itertools.count(), []
 
     def then_copy(real):

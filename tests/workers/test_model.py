@@ -100,7 +100,7 @@ class Machine(RuleBasedStateMachine):
     @on_disk
     @rule()
     def roll(self):
-        self.log.partition().roll()
+        self.log.run(self.log.partition().roll())
 
     @on_disk
     @rule(seconds=st.sampled_from([1, 60, 250]))

@@ -32,7 +32,7 @@ def test_a_cold_read_waits_in_a_thread_while_rounds_and_tail_reads_go_on(open_lo
         log.owned.commit()
         assert (await partition.read(3, 0, 1)).part.next_offset == 4
         assert not backfill.done()
-        partition.delete_records(1)  # The reader finds its segment gone.
+        await partition.delete_records(1)  # The reader finds its segment gone.
         disk_answers.set()
         assert (await backfill).part.gap == "trimmed"
         partition.segments[0].log.drop_cache()

@@ -51,6 +51,9 @@ class Board:
     def pulse(self, slot: int) -> bytes:
         return os.pread(self.descriptor, _PULSE.size, slot * _SLOT_BYTES)
 
+    def silent_seconds(self, slot: int) -> float:
+        return (time.monotonic_ns() - int(_PULSE.unpack(self.pulse(slot))[0])) / 1e9
+
     def _pointer(self, slot: int) -> tuple[int, ...]:
         at = slot * _SLOT_BYTES + _PULSE.size
         return _POINTER.unpack(os.pread(self.descriptor, _POINTER.size, at))

@@ -6,6 +6,7 @@ ready. SIGTERM asks it to stop.
 
 import ctypes
 import faulthandler
+import gc
 import logging
 import os
 import signal
@@ -26,6 +27,7 @@ from workers.api.settings import BrokerSettings
 SHOW_STACKS = signal.SIGUSR1
 """Makes a child print where its threads are, on standard error."""
 _PR_SET_PDEATHSIG = 1
+_USUAL_GC_THRESHOLDS, _LOADING_GC_THRESHOLD = gc.get_threshold(), 200_000
 _MAX_MESSAGE_BYTES = 65_536
 
 
@@ -44,6 +46,8 @@ class Attach(Struct, tag=True):
     """Comes with the descriptors of fresh rings, which replace any earlier ones to that peer."""
 
     worker: WorkerInfo
+    url: str
+    """Where the front listens."""
 
 
 class Detach(Struct, tag=True):
@@ -107,12 +111,19 @@ class ControlSocket:
         return SystemExit(1)
 
 
+def finish_loading() -> None:
+    """To walk numba's objects would take a sixth of a start, and most of each full collection."""
+    gc.freeze()
+    gc.set_threshold(*_USUAL_GC_THRESHOLDS)
+
+
 def join_supervisor() -> tuple[ControlSocket, Config]:
     """Tie this process's life to its supervisor's, and return what that has to say."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The supervisor turns Ctrl-C into a drain.
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     faulthandler.register(SHOW_STACKS)
+    gc.set_threshold(_LOADING_GC_THRESHOLD)
     control = ControlSocket(socket.socket(fileno=int(sys.argv[1])))
     config, _ = control.receive()
     if not isinstance(config, Config) or os.getppid() != config.supervisor_pid:

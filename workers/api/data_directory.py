@@ -24,6 +24,13 @@ class DataDirectory:
         """Of an embedded broker that was given no other."""
         self.trash = self.root / "trash"
         self.reserve = self.root / "reserve"
+        self.copies, self.seals, self.drafts = (
+            self.root / n for n in ("copies", "seals", "drafts")
+        )
+        self.identity = self.copies / "identity"
+
+    def copy(self, topic_id: int, partition: int, segment_id: int) -> Path:
+        return self.copies / str(topic_id) / str(partition) / str(segment_id)
 
     def partition(self, topic: str, number: int) -> Path:
         return (self.root if topic in INTERNAL else self.topics) / topic / str(number)

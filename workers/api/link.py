@@ -5,18 +5,24 @@
 `payloads` gives the length of each payload that follows, or an extent that stands for one.
 
 A worker calls another through its front, with a `PeerRequest` under a ticket of its own. Those are
-no part of the wire protocol, so no client can send one.
+no part of the wire protocol, so no client can send one. In a cluster they also go to other nodes'
+routers, which take them only from a connection that has the cluster's key.
 """
 
+import functools
 import struct
 from collections.abc import Sequence
+from typing import Literal
 
 import msgspec
 
 from ringbuf.channel import Channel
 from ringbuf.layout import Descriptors
 from tailrace import _wire as wire
+from tailrace._values import LogProblem
+from workers.api.copies import AppendCopies, CopyReply, CopyRequest, Probe
 from workers.api.extents import Extent
+from workers.api.roster import Roster
 from workers.api.topics import Catalog
 
 FRONT_SIDE, WORKER_SIDE = 0, 1
@@ -59,15 +65,56 @@ class Verdict(wire.Body, tag="verdict"):
     """None while the coordinator has it in hand."""
 
 
-PeerRequest = Admit | WriteMarkers | Inquire
+class Relayed(wire.Body, tag="relayed"):
+    """A client's request, for the node that has its coordinator. It goes no further."""
+
+    request: wire.CoordinatorRequest | wire.ListRequest
+    topic: str
+    partition: int
+
+
+class ListLogs(wire.Body, tag="list_logs"):
+    pass
+
+
+class LogsSummary(msgspec.Struct):
+    """Of the logs whose sequencer is one worker."""
+
+    logs: int = 0
+    under_replicated: int = 0
+    waiting: int = 0
+    problems: list[LogProblem] = []
+    copies: dict[str, int] = {}
+    """How many each directory is listed for."""
+
+
+class Logs(wire.Body, tag="logs"):
+    found: list[LogsSummary]
+
+
+class CopiesChanged(wire.Body, tag="copies_changed"):
+    """Tells a front that a copy has been found damaged."""
+
+
+PeerRequest = (
+    Admit | WriteMarkers | Inquire | Relayed | ListLogs | AppendCopies | CopyRequest | Probe
+)
 Request = wire.Request | PeerRequest
-Reply = wire.Reply | Verdict
-Body = Request | Reply | Catalog | Hurry | Usage
+Reply = wire.Reply | Verdict | Logs | CopyReply
+Body = Request | Reply | Catalog | Roster | Hurry | Usage | CopiesChanged
 Message = tuple[int, Body, list[memoryview | Extent]]
 
 _LENGTH = struct.Struct("=I")
 _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(tuple[int, Body, list[int | Extent]]).decode
+decode_request, decode_reply = (
+    functools.partial(step, decode=msgspec.msgpack.Decoder(header).decode)
+    for step, header in (
+        (wire.decode_request, tuple[Literal[1], wire.Natural, Request]),
+        (wire.decode_reply, tuple[Literal[1], int, Reply]),
+    )
+)
+"""Of the headers between nodes."""
 
 
 class Link:

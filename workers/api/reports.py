@@ -67,6 +67,17 @@ class TierReport(Struct):
     gets: int
 
 
+class ClusterReport(Struct):
+    nodes: int
+    answering_nodes: int
+    etcd_answers: bool
+    logs: int
+    """Whose sequencer it is. The next two are among those."""
+    under_replicated: int
+    waiting: int
+    repaired_bytes: int
+
+
 class WorkerReport(Struct):
     at: float = 0.0
     """On the host's monotonic clock."""
@@ -78,6 +89,9 @@ class WorkerReport(Struct):
     open_transactions: int = 0
     oldest_transaction_seconds: float = 0.0
     tier: TierReport | None = None
+    cluster: ClusterReport | None = None
+    elsewhere: dict[str, TopicReport] = field(default_factory=dict)
+    """Just the ranges of the partitions that its groups read on other nodes."""
 
 
 class LinkReport(Struct):
@@ -111,17 +125,19 @@ class Reports:
 
     def lag(self) -> Counter[tuple[str, str]]:
         """By group and topic, as `Admin.describe_group` counts it."""
-        shares: dict[int, list[tuple[str, TopicReport]]] = {}
+        shares: dict[int, tuple[str, dict[int, tuple[int, int]]]] = {}
         for worker in self.workers:
-            for name, topic in worker.topics.items():
-                shares.setdefault(topic.id, []).append((name, topic))
+            for name, topic in (*worker.elsewhere.items(), *worker.topics.items()):
+                ranges = shares.setdefault(topic.id, (name, {}))[1]
+                ranges.update((number, (start, end)) for number, start, end in topic.ranges)
         lag = Counter[tuple[str, str]]()
         for group_name, group in self.groups().items():
             committed = {(topic_id, number): offset for topic_id, number, offset in group.offsets}
             for topic_id in {*group.topics, *(topic_id for topic_id, _ in committed)}:
-                for name, share in shares.get(topic_id, ()):
+                if topic_id in shares:
+                    name, ranges = shares[topic_id]
                     lag[group_name, name] += sum(
-                        lag_of(committed.get((topic_id, number)), start, end)
-                        for number, start, end in share.ranges
+                        lag_of(committed.get((topic_id, number)), *ends)
+                        for number, ends in ranges.items()
                     )
         return lag

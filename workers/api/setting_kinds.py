@@ -161,6 +161,20 @@ def http_url(raw: object) -> str:
     return parts.geturl().rstrip("/")
 
 
+def http_urls(raw: object) -> str:
+    """A list, or a text with commas."""
+    urls = [http_url(each) for each in (raw if isinstance(raw, list) else str(raw).split(","))]
+    if not urls or any(urlsplit(url).path or urlsplit(url).port == 0 for url in urls):
+        raise ValueError("one or more of http://HOST:PORT or https://HOST:PORT")
+    return ",".join(urls)
+
+
+def plain_name(raw: object) -> str:
+    if not re.fullmatch(r"[\w.-]{1,100}", name := str(raw).strip(), re.ASCII):
+        raise ValueError("up to 100 letters, digits, '.', '_' and '-'")
+    return name
+
+
 @functools.cache
 def kinds_of(struct: type) -> dict[str, Kind]:
     hints = typing.get_type_hints(struct, include_extras=True).items()

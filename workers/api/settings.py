@@ -15,10 +15,12 @@ from workers.api.setting_kinds import (
     bucket_url,
     host_and_port,
     http_url,
+    http_urls,
+    plain_name,
     switch,
     text,
 )
-from workers.api.topics import TopicSettings
+from workers.api.topics import Topic, TopicSettings
 
 ZERO_COPY = "zero-copy-wal"
 MAX_WORKERS = 128
@@ -52,4 +54,19 @@ class BrokerSettings(Struct, frozen=True, kw_only=True):
     tier_endpoint: Annotated[str | None, http_url] = None
     tier_object_bytes: Annotated[int, Size(KIB, 4 * GIB)] = 64 * MIB
     tier_max_delay_ms: Annotated[int, Milliseconds(1)] = 60_000
+    cluster_etcd: Annotated[str | None, http_urls] = None
+    cluster_etcd_ca_file: Annotated[str | None, text] = None
+    cluster_etcd_cert_file: Annotated[str | None, text] = None
+    cluster_etcd_key_file: Annotated[str | None, text] = None
+    cluster_name: Annotated[str, plain_name] = "tailrace"
+    node_id: Annotated[int | None, Count(0, 2**31 - 1)] = None
+    rack: Annotated[str | None, plain_name] = None
+    advertise: Annotated[str | None, text] = None
+    cluster_repair_delay_ms: Annotated[int, Milliseconds(0)] = 300_000
+    cluster_repair_bytes_per_second: Annotated[int, Size(KIB)] = 64 * MIB
     topic_defaults: TopicSettings = TopicSettings()
+
+    def settings_of(self, topic: Topic) -> TopicSettings:
+        """Those in force. A cluster always syncs before an ack, and a single node has one copy."""
+        fixed = {"flush_messages": 1} if self.cluster_etcd else {"replicas": 1, "min_replicas": 1}
+        return self.topic_defaults.overridden({**topic.settings, **fixed})

@@ -24,6 +24,7 @@ from workers.api.setting_kinds import (
 )
 
 CLEANUP_POLICIES = ("delete", "compact", "compact,delete", "ephemeral")
+MAX_REPLICAS = 9
 _SMALLEST_ROLL_BYTES = MIB
 _SHORTEST_ROLL_MS = 1000
 
@@ -50,6 +51,12 @@ class TopicSettings(Struct, frozen=True):
     tiered: Annotated[bool, switch] = False
     local_retention_ms: Annotated[int, Milliseconds(UNLIMITED)] = 24 * HOUR_MS
     local_retention_bytes: Annotated[int, Size(UNLIMITED)] = UNLIMITED
+    replicas: Annotated[int, Count(1, MAX_REPLICAS)] = 1
+    min_replicas: Annotated[int, Count(1, MAX_REPLICAS)] = 1
+
+    @property
+    def fewest_replicas(self) -> int:
+        return min(self.min_replicas, self.replicas)
 
     @property
     def acks_after_sync(self) -> bool:
@@ -96,6 +103,11 @@ class TopicSettings(Struct, frozen=True):
     def describe_acks(self) -> str:
         if self.ephemeral:
             return "records are kept only in memory, until newer ones or a restart evict them"
+        if self.replicas > 1:
+            return (
+                f"records are acknowledged after they are synced on {self.replicas} nodes, or on "
+                f"as few as {self.fewest_replicas} while the others are away"
+            )
         if self.acks_after_sync:
             return "records are acknowledged after they are synced to disk"
         return (
@@ -121,6 +133,8 @@ BROKER_NAMES = {
     "log_tiered": "tiered",
     "log_local_retention_ms": "local_retention_ms",
     "log_local_retention_bytes": "local_retention_bytes",
+    "default_replicas": "replicas",
+    "default_min_replicas": "min_replicas",
 }
 """The broker settings that are the defaults of topic settings."""
 
@@ -144,6 +158,7 @@ COORDINATORS = 16
 _INTERNAL_SETTINGS: dict[str, SettingValue] = msgspec.structs.asdict(
     TopicSettings(cleanup_policy="compact", segment_bytes=2 * MIB, delete_retention_ms=600_000)
 )
+del _INTERNAL_SETTINGS["replicas"], _INTERNAL_SETTINGS["min_replicas"]
 GROUPS = Topic("__consumer_offsets", 2, COORDINATORS, _INTERNAL_SETTINGS)
 TRANSACTIONS = Topic("__transaction_state", 3, COORDINATORS, _INTERNAL_SETTINGS)
 INTERNAL = {topic.name: topic for topic in (GROUPS, TRANSACTIONS)}
@@ -180,6 +195,8 @@ class Catalog(Body, tag="catalog"):
     """The time when it was made, so that no two data directories share their topics' ids."""
     restored_ms: int = 0
     """When it was last restored from a bucket. What producers did before that may be lost."""
+    in_cluster: bool = False
+    """Then it is etcd's, and the one in a data directory is only a copy."""
 
     def with_internal(self) -> dict[str, Topic]:
         return self.topics | INTERNAL

@@ -8,7 +8,7 @@ import weakref
 from tailrace._errors import InternalError, InvalidSettingError, TailraceError
 from workers.compaction.job import Compaction, tombstones_expire_below
 from workers.partitions.base import Partition
-from workers.partitions.on_disk import DiskPartition
+from workers.partitions.segmented import SegmentedPartition
 from workers.wal.files import storage_error
 from workers.wal.store import SegmentGoneError
 
@@ -20,17 +20,17 @@ class Cleaner:
     def __init__(self, memory_bytes: int) -> None:
         self._memory_bytes = memory_bytes
         self._turn = asyncio.Lock()
-        self._jobs: dict[DiskPartition, asyncio.Task[None]] = {}
-        self._failed_at: weakref.WeakKeyDictionary[DiskPartition, float] = (
+        self._jobs: dict[SegmentedPartition, asyncio.Task[None]] = {}
+        self._failed_at: weakref.WeakKeyDictionary[SegmentedPartition, float] = (
             weakref.WeakKeyDictionary()
         )
-        self._awaited: weakref.WeakSet[DiskPartition] = weakref.WeakSet()
+        self._awaited: weakref.WeakSet[SegmentedPartition] = weakref.WeakSet()
         """Those whose job a client has asked for, and has not heard the outcome of."""
 
-    def consider(self, partition: DiskPartition) -> None:
+    async def consider(self, partition: SegmentedPartition) -> None:
         """Start a compaction if enough is dirty, or tombstones are due to go."""
         if partition.open_segment and partition.is_old(partition.open_segment):
-            partition.roll()
+            await partition.roll()
         if time.monotonic() - self._failed_at.get(partition, -_RETRY_SECONDS) < _RETRY_SECONDS:
             return
         if (
@@ -44,13 +44,13 @@ class Cleaner:
         if (dirty and dirty >= threshold) or tombstones_expire_below(partition):
             self._start(partition)
 
-    def demand(self, partition: Partition, before_offset: int) -> asyncio.Future[None] | None:
+    async def demand(self, partition: Partition, before_offset: int) -> asyncio.Future[None] | None:
         """Return None if all below that offset is compacted, or else a job to wait for.
 
         What an open transaction holds back does not count.
         Ask again after it. Raises if the job that was last asked for has failed.
         """
-        if not (isinstance(partition, DiskPartition) and partition.settings.compacts):
+        if not (isinstance(partition, SegmentedPartition) and partition.settings.compacts):
             raise InvalidSettingError(
                 f"topic {partition.topic.name!r} is not compacted: its cleanup_policy is "
                 f"{partition.settings.cleanup_policy!r}"
@@ -64,7 +64,7 @@ class Cleaner:
         segment = partition.open_segment
         if segment and max(segment.info.base_offset, done_offset) < before_offset:
             partition.check_writable()
-            partition.roll()
+            await partition.roll()
         ends = [each.info.end_offset for each in partition.settled()]
         wanted = next((end for end in ends if end >= before_offset), ends[-1] if ends else 0)
         if done_offset >= min(before_offset, wanted) and not tombstones_expire_below(partition):
@@ -74,12 +74,12 @@ class Cleaner:
         self._awaited.add(partition)
         return self._start(partition)
 
-    def _start(self, partition: DiskPartition) -> asyncio.Task[None]:
+    def _start(self, partition: SegmentedPartition) -> asyncio.Task[None]:
         if partition not in self._jobs:
             self._jobs[partition] = asyncio.create_task(self._compact(partition))
         return self._jobs[partition]
 
-    async def _compact(self, partition: DiskPartition) -> None:
+    async def _compact(self, partition: SegmentedPartition) -> None:
         error: TailraceError | None = None
         try:
             async with self._turn:
@@ -102,7 +102,8 @@ class Cleaner:
         self._failed_at.pop(partition, None)
         if error and not partition.deleted:
             _log.error("%s", error)
-            self._failed_at[partition] = time.monotonic()
+            if not error.retriable:
+                self._failed_at[partition] = time.monotonic()
 
     def close(self) -> None:
         for job in self._jobs.values():

@@ -25,9 +25,9 @@ from workers.compaction.draft import Draft
 from workers.compaction.key_map import SHARES, KeyMap
 from workers.compaction.rewrite import uncompressed_bytes
 from workers.pacing import Pacer
-from workers.partitions.on_disk import AnySegment, DiskPartition
+from workers.partitions.segmented import AnySegment, SegmentedPartition
+from workers.tier.segment import TieredSegment
 from workers.wal.manifest import now_ms
-from workers.wal.segment import Segment
 from workers.wal.store import SegmentGoneError
 
 _STEP_BYTES = 128 * KIB
@@ -52,7 +52,7 @@ class _Source:
         return self.first_ordinal + self.segment.info.records
 
 
-def tombstones_expire_below(partition: DiskPartition) -> int:
+def tombstones_expire_below(partition: SegmentedPartition) -> int:
     passed_by_ms = now_ms() - partition.settings.delete_retention_ms
     return max(
         (offset for offset, ms in partition.manifest.tombstones if ms <= passed_by_ms), default=0
@@ -60,7 +60,7 @@ def tombstones_expire_below(partition: DiskPartition) -> int:
 
 
 class Compaction:
-    def __init__(self, partition: DiskPartition, memory_bytes: int) -> None:
+    def __init__(self, partition: SegmentedPartition, memory_bytes: int) -> None:
         self._partition = partition
         self._memory_bytes = memory_bytes
         self._inflater = Inflater()
@@ -75,6 +75,7 @@ class Compaction:
     async def run(self) -> None:
         """Raises SegmentGoneError if segments were removed under it, and it has to start again."""
         partition, manifest = self._partition, self._partition.manifest
+        partition.store.folders.make(partition.home)
         # In a file, so that the kernel can page them out however long the log is.
         with tempfile.TemporaryFile(dir=partition.home.folder) as file:
             os.posix_fallocate(file.fileno(), 0, self._bit_bytes)
@@ -100,7 +101,7 @@ class Compaction:
         if tombstones and end_offset > max(expired, *(offset for offset, _ in times), 0):
             times = [*times[: _MAX_TOMBSTONE_TIMES - 1], (end_offset, now_ms())]
         self._check_wanted()
-        partition.note_compacted(end_offset, times)
+        await partition.note_compacted(end_offset, times)
         if damaged:
             raise StorageError(
                 f"segment {damaged[0].stem} of {partition} is damaged, so it was not compacted, "
@@ -183,6 +184,7 @@ class Compaction:
                 too_large = (
                     live_bytes + live > settings.span_bytes
                     or all_bytes + info.size > _MAX_GROUP_BYTES
+                    or len(group) >= self._partition.most_replaced
                 )
                 # Else old records would outlive their retention by joining ever newer ones.
                 too_long = (
@@ -205,7 +207,7 @@ class Compaction:
             for s in group
         )
         # Joining alone is not worth bringing segments back from the bucket.
-        joins = group[1:] and all(isinstance(source.segment, Segment) for source in group)
+        joins = group[1:] and not any(isinstance(s.segment, TieredSegment) for s in group)
         if group[0].damaged or not (shrinks or joins):
             return sum(source.tombstones for source in group)
         self._check_wanted()
@@ -231,5 +233,5 @@ class Compaction:
                 await draft.wait()
             store.remove(draft.segment)
             raise
-        partition.replace([source.segment for source in group], draft.segment)
+        await partition.replace([source.segment for source in group], draft.segment)
         return draft.tombstones

@@ -11,7 +11,7 @@ from workers.api.link import NO_TICKET, Body, PeerRequest, Reply
 
 Answer = TypeVar("Answer", bound=wire.Body)
 
-_PATIENCE_SECONDS = 10.0
+PATIENCE_SECONDS = 10.0
 
 
 class Peers:
@@ -44,7 +44,7 @@ class Peers:
         call = self._calls[ticket] = asyncio.get_running_loop().create_future()
         try:
             self._send(ticket, request)
-            async with asyncio.timeout(_PATIENCE_SECONDS):
+            async with asyncio.timeout(PATIENCE_SECONDS):
                 reply = await call
         except TimeoutError:
             raise BrokerUnavailableError("another worker does not answer") from None

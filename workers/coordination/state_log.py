@@ -19,8 +19,8 @@ from tailrace._records.builder import BatchBuilder
 from tailrace._records.compression import Inflater
 from tailrace._records.unpacker import Unpacker
 from workers.api.topics import Topic
-from workers.partitions.on_disk import DiskPartition
 from workers.partitions.owned import OwnedPartitions
+from workers.partitions.segmented import SegmentedPartition
 from workers.wal.manifest import now_ms
 
 Key = TypeVar("Key")
@@ -58,7 +58,7 @@ class StateLog(Generic[Key, Value]):
         self, owned: OwnedPartitions, topic: Topic, number: int, key: Any, value: Any
     ) -> None:
         partition = owned.get(wire.Part(topic.name, number, topic.id))
-        assert isinstance(partition, DiskPartition)
+        assert isinstance(partition, SegmentedPartition)
         self.partition = partition
         self._owned = owned
         self._decode_key = msgspec.json.Decoder(key).decode
@@ -85,12 +85,19 @@ class StateLog(Generic[Key, Value]):
     @contextlib.asynccontextmanager
     async def synced_afterwards(self) -> AsyncIterator[None]:
         """Holds back an answer, or a refusal, until the state that it rests on is durable."""
+        before = self.partition.written_offset
         try:
             yield
         except TailraceError:
-            await self.durable()
+            await self._settle(before)
             raise
+        await self._settle(before)
+
+    async def _settle(self, before: int) -> None:
+        appended = self.partition.written_offset != before
         await self.durable()
+        if not appended:  # Else its release has shown that no other coordinator had begun.
+            await self.partition.confirm()
 
     async def load(self) -> AsyncIterator[Loaded[Key, Value]]:
         """Each entry that is not aborted, in order. Nothing may be appended meanwhile."""

@@ -27,9 +27,17 @@ class GroupHost:
         self._failing = False
 
     async def load(self) -> None:
-        async for entry in self._state.load():
+        partition = self._state.partition
+        while True:  # In a cluster, a marker may come while it reads from other nodes.
+            if partition.released_offset < partition.written_offset:
+                await self._state.durable()
+            end_offset = partition.written_offset
+            entries = [entry async for entry in self._state.load()]
+            if end_offset == partition.written_offset == partition.released_offset:
+                break
+        for entry in entries:
             self.coordinator.apply(*entry, self._clock())
-        self._state.partition.on_marker = self.coordinator.offsets.end_transaction
+        partition.on_marker = self.coordinator.offsets.end_transaction
 
     def on_catalog(self) -> None:
         self.coordinator.set_catalog(self._owned.catalog)

@@ -97,6 +97,9 @@ class AbortedIndex:
         rows = rows[: bisect_left(rows[:, _STABLE], stop_offset) + 1]
         return rows if (rows[:, _FIRST] < stop_offset).any() else _NO_ROWS
 
+    def touches(self, offset: int, stop_offset: int) -> bool:
+        return bool(len(self._within(offset, stop_offset)))
+
     def hide(self, batches: memoryview, offset: int, stop_offset: int) -> memoryview:
         """Return stable batches without the aborted ones. With none, they are not copied."""
         rows = self._within(offset, stop_offset)

@@ -87,6 +87,16 @@ class Partition(ABC):
     @abstractmethod
     def size_bytes(self) -> int: ...
 
+    def expire_producers(self, silent_since_ms: int) -> None:
+        self.producers.expire(silent_since_ms)
+
+    async def confirm(self) -> None:  # noqa: B027
+        """Raise if another owner may have taken over."""
+
+    def detour(self, offset: int, epoch: int) -> Read | None:
+        """Where else a reader at that offset had better read, if anywhere."""
+        return None
+
     # Writing
 
     def check_writable(self) -> None:
@@ -137,6 +147,9 @@ class Partition(ABC):
 
     def _refuse(self, error: TailraceError) -> None:
         self._refusal = error
+        self._fail_waiters(error)
+
+    def _fail_waiters(self, error: TailraceError) -> None:
         unknown = type(error)(*error.args)
         unknown.maybe_written = not self.deleted
         while self._waiters:
@@ -144,16 +157,16 @@ class Partition(ABC):
 
     # Removing
 
-    def delete_records(self, before_offset: int) -> None:
+    async def delete_records(self, before_offset: int) -> None:
         self.check_offset(before_offset)
         try:
             if before_offset > self.start_offset:
-                self._trim(before_offset)
+                await self._trim(before_offset)
         except OSError as cause:
             raise self._disk_error(cause, "trim") from None
 
     @abstractmethod
-    def _trim(self, start_offset: int) -> None: ...
+    async def _trim(self, start_offset: int) -> None: ...
 
     @abstractmethod
     def close(self) -> None:
@@ -167,11 +180,19 @@ class Partition(ABC):
         for watcher in self.watchers:
             watcher()
 
+    def abandon(self, why: TailraceError) -> None:
+        """It lives on elsewhere. To all that still has it in hand here, it is deleted."""
+        self._refuse(why)
+        self.deleted = True
+        self.close()
+        for watcher in self.watchers:
+            watcher()
+
     # Reading
 
     def check_offset(self, offset: int) -> None:
         if self.deleted:
-            raise UnknownTopicError(f"topic {self.topic.name!r} was deleted")
+            self.check_writable()
         if offset > self.released_offset:
             raise OffsetOutOfRangeError(
                 f"offset {offset} is past the end ({self.released_offset}) of {self}"

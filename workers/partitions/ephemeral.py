@@ -21,7 +21,7 @@ from workers.wal.folders import Folders
 from workers.wal.manifest import Manifest
 from workers.wal.reader import NO_LIMIT
 
-_RESERVED_OFFSETS = 1_000_000_000
+RESERVED_OFFSETS = 1_000_000_000
 
 
 @dataclass(slots=True)
@@ -67,7 +67,7 @@ class EphemeralPartition(Partition):
                 f"({format_bytes(self._ring.capacity_bytes)}) of topic {self.topic.name!r}"
             )
         if self.written_offset + header.records > self.manifest.start_offset:
-            self._save(start_offset=self.written_offset + header.records + _RESERVED_OFFSETS)
+            self._save(start_offset=self.written_offset + header.records + RESERVED_OFFSETS)
         layout.stamp(batch, self.written_offset, 0)
         self._keep(batch, _Label(self.written_offset, header.max_timestamp_ms))
 
@@ -76,7 +76,7 @@ class EphemeralPartition(Partition):
         kept.max_timestamp_ms = max(kept.max_timestamp_ms, label.max_timestamp_ms)
         self.start_offset = max(self._trimmed_offset, self._ring.blocks[0].label.base_offset)
 
-    def _trim(self, start_offset: int) -> None:
+    async def _trim(self, start_offset: int) -> None:
         self.start_offset = self._trimmed_offset = start_offset
 
     def close(self) -> None:

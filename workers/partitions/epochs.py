@@ -19,10 +19,18 @@ _MAX_CLOCK = 2**31 - 2**28
 """An epoch has 31 bits. Past this, as under a wrong clock, they only count up."""
 
 
-def begin(epochs: Epochs, first_offset: int) -> Epochs:
+def after(epoch: int) -> int:
+    return max(min(int(time.time()) - _CLOCK_ORIGIN, _MAX_CLOCK), epoch + 1)
+
+
+def begin(epochs: Epochs, first_offset: int, epoch: int = 0) -> Epochs:
     kept = [each for each in epochs[1 - _MAX_EPOCHS :] if each[1] < first_offset]
-    clock = min(int(time.time()) - _CLOCK_ORIGIN, _MAX_CLOCK)
-    return [*kept, (max(clock, epochs[-1][0] + 1 if epochs else 1), first_offset)]
+    return [*kept, (epoch or after(epochs[-1][0] if epochs else 0), first_offset)]
+
+
+def since(epochs: Epochs, start_offset: int) -> Epochs:
+    """Without those that no reader at or after that offset can be in."""
+    return epochs[max(0, bisect_left(epochs, start_offset, key=itemgetter(1)) - 1) :]
 
 
 def before(epochs: Epochs, offset: int) -> int:

@@ -1,21 +1,24 @@
 """The partitions that one worker owns, kept in step with the catalog."""
 
 import asyncio
+import functools
 import logging
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 
 from tailrace import _wire as wire
 from tailrace._errors import NotOwnerError, StorageError, TailraceError, UnknownTopicError
 from workers.api.reports import Histogram, Traffic
 from workers.api.settings import BrokerSettings
-from workers.api.topics import INTERNAL, Catalog, Topic, owner_of
+from workers.api.topics import INTERNAL, Catalog, Topic, TopicSettings, owner_of
 from workers.partitions.base import Partition
 from workers.partitions.ephemeral import EphemeralPartition
 from workers.partitions.on_disk import DiskPartition
+from workers.partitions.segmented import SegmentedPartition
 from workers.wal.files import storage_error
 from workers.wal.manifest import Home, Manifest
+from workers.wal.reader import Run
 from workers.wal.replay import replay
 from workers.wal.store import SegmentStore
 
@@ -45,14 +48,23 @@ class OwnedPartitions:
         """Those that were appended to since the last checkpoint."""
         self._next_commit: asyncio.Handle | None = None
         self.on_catalog: list[Callable[[], None]] = []
-        self.on_open: Callable[[DiskPartition], None] | None = None
+        self.on_open: Callable[[SegmentedPartition], None] | None = None
         """May raise, and the partition then fails to open."""
+        self.on_change_hands: list[Callable[[Partition], None]] = []
+        """In a cluster: told of each partition that has come here, or has been abandoned."""
 
     def _topic(self, name: str) -> Topic | None:
         return self.catalog.topics.get(name) or INTERNAL.get(name)
 
     def owns(self, topic: str, number: int) -> bool:
         return owner_of(topic, number, self._settings.workers) == self._index
+
+    def is_here(self, topic: str, number: int) -> bool:
+        """Whether this node is the one to serve it."""
+        return True
+
+    def settings_of(self, topic: Topic) -> TopicSettings:
+        return self._settings.settings_of(topic)
 
     def recover(self) -> None:
         """Open every partition that has files. One that fails does not stop the others."""
@@ -93,7 +105,7 @@ class OwnedPartitions:
             raise UnknownTopicError(f"topic {part.topic!r} was deleted")
         if not self.owns(topic.name, part.partition):
             raise NotOwnerError(f"worker {self._index} does not own that partition")
-        settings = self._settings.topic_defaults.overridden(topic.settings)
+        settings = self.settings_of(topic)
         folders, number = self.store.folders, part.partition
         self._unopened.add(home := folders.home(topic.name, topic.id, number))
         try:
@@ -115,10 +127,14 @@ class OwnedPartitions:
     def opened(self) -> list[Partition]:
         return list(self._open.values())
 
-    def on_disk(self) -> list[DiskPartition]:
+    def on_disk(self) -> list[SegmentedPartition]:
         """Those that have segments, here or in the bucket."""
-        durable = (each for each in self._open.values() if isinstance(each, DiskPartition))
+        durable = (each for each in self._open.values() if isinstance(each, SegmentedPartition))
         return [each for each in durable if each.segments or (each.remote and each.remote.segments)]
+
+    def scrubs(self) -> list[Callable[[int], AsyncIterator[Run]]]:
+        """For each segment on this disk, what reads it in steps of a size."""
+        return [functools.partial(p.runs, each) for p in self.on_disk() for each in p.segments]
 
     def apply(self, catalog: Catalog) -> None:
         if catalog.version <= self.catalog.version:
@@ -131,8 +147,7 @@ class OwnedPartitions:
         }
         for key in [key for key in self._open if key[0] in changed]:
             if topic := changed[key[0]]:
-                settings = self._settings.topic_defaults.overridden(topic.settings)
-                self._open[key].configure(topic, settings)
+                self._open[key].configure(topic, self.settings_of(topic))
             else:
                 self._open.pop(key).delete()
                 self.traffic.pop(key[0], None)
@@ -161,8 +176,11 @@ class OwnedPartitions:
         else:
             partition.when_released(partition.written_offset, settle)
             self.note_written(partition)
-            self._next_commit = self._next_commit or loop.call_soon(self.commit)
+            self.commit_soon()
         return outcome
+
+    def commit_soon(self) -> None:
+        self._next_commit = self._next_commit or asyncio.get_running_loop().call_soon(self.commit)
 
     def commit(self) -> None:
         """End the round: make durable what has to be, and release it."""
@@ -181,9 +199,9 @@ class OwnedPartitions:
         for partition in written:
             partition.end_round()
 
-    def take_changed(self) -> list[DiskPartition]:
+    def take_changed(self) -> list[SegmentedPartition]:
         changed, self._changed = self._changed, set()
-        return [partition for partition in changed if isinstance(partition, DiskPartition)]
+        return [partition for partition in changed if isinstance(partition, SegmentedPartition)]
 
     def log_bytes(self) -> int:
         return sum(partition.size_bytes for partition in self.on_disk())

@@ -9,13 +9,13 @@ wrong, more of the log is read, which takes longer and gives the same result.
 
 import contextlib
 import logging
-import struct
 import zlib
 
 import msgspec
 from msgspec import Struct
 
 from tailrace._limits import KIB, MIB
+from workers import durable
 from workers.partitions import epochs
 from workers.partitions.aborted import ROW_BYTES, AbortedIndex
 from workers.partitions.producers import Producers
@@ -24,7 +24,6 @@ from workers.wal.segment import Segment
 from workers.wal.store import SegmentStore
 from workers.wal.watermark import Mark
 
-_FRAME = struct.Struct("<II")
 _CHECKPOINT_BYTES = MIB
 _BATCH_WORTH_BYTES = 4 * KIB
 """To replay a batch takes about as long as to check this many bytes."""
@@ -60,7 +59,7 @@ class Snapshots:
         body = msgspec.msgpack.encode(
             _Checkpoint(segment.info.id, segment.info.size, epoch, snapshot)
         )
-        self._write("checkpoint", 0, _FRAME.pack(len(body), zlib.crc32(body)) + body, sync=False)
+        self._write("checkpoint", 0, durable.frame(body), sync=False)
         self._until_checkpoint_bytes = _CHECKPOINT_BYTES + _LOG_BYTES_PER_CHECKPOINT_BYTE * len(
             body
         )
@@ -129,10 +128,8 @@ class Snapshots:
     def _checkpoint(
         self, manifest: Manifest, segments: list[Segment], end_offset: int
     ) -> _Checkpoint | None:
-        content = self._read("checkpoint") if segments else b""
-        size, crc = _FRAME.unpack_from(content.ljust(_FRAME.size, b"\0"))
-        body = content[_FRAME.size : _FRAME.size + size]
-        if not body or zlib.crc32(body) != crc:
+        body = durable.unframe(self._read("checkpoint")) if segments else b""
+        if not body:
             return None
         found = msgspec.msgpack.decode(body, type=_Checkpoint)
         # It may be of batches that were not synced, and that a power cut has taken back.

@@ -62,6 +62,11 @@ class Ledger:
             path.unlink()
         return ledger
 
+    def succession(self) -> Claim:
+        """For a cluster that goes on from this directory, with one stream of manifests."""
+        latest = {each.stream: each.sequence for each in self.load_all() if each.sequence}
+        return Claim(self.claim.id, documents.next_layout(latest), 1)
+
     def path(self, worker: int) -> Path:
         return self._folder / f"{self.claim.layout}-{worker}"
 

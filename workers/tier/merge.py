@@ -11,12 +11,12 @@ from typing import NamedTuple
 
 from tailrace._wire import Payload
 from workers.pacing import Pacer
-from workers.partitions.on_disk import AnySegment, DiskPartition
+from workers.partitions.segmented import AnySegment, SegmentedPartition
 from workers.tier.documents import Range
 from workers.tier.packer import MAX_RANGE_BYTES, Packer
 from workers.tier.segment import TieredSegment
 from workers.wal.manifest import SegmentInfo
-from workers.wal.segment import Segment
+from workers.wal.segment import Held
 from workers.wal.store import SegmentGoneError
 
 _FEWEST_OBJECTS, _FEWEST_RANGES = 8, 16
@@ -27,9 +27,9 @@ _LEAST_GROWTH = 3
 class Window(NamedTuple):
     """Ranges that follow each other, and are to become one."""
 
-    partition: DiskPartition
+    partition: SegmentedPartition
     segments: list[TieredSegment]
-    home: Segment | None
+    home: Held | None
     """The local segment that has them all, if any does."""
 
     def is_current(self) -> bool:
@@ -50,14 +50,14 @@ def _worth_merging(sizes: Sequence[int], fewest: int) -> int:
     return best
 
 
-def _may_move(partition: DiskPartition, segment: TieredSegment) -> bool:
+def _may_move(partition: SegmentedPartition, segment: TieredSegment) -> bool:
     home = partition.local_at(segment.info.base_offset)
     stale = home and home.info.id != segment.info.id
     return not (segment.damaged or stale or partition.compacting)
 
 
 def _neighbours(
-    partition: DiskPartition, chosen: Iterable[TieredSegment], most_bytes: int
+    partition: SegmentedPartition, chosen: Iterable[TieredSegment], most_bytes: int
 ) -> Iterator[Window]:
     """Cut them wherever they cannot be joined."""
     window, size = None, 0
@@ -83,7 +83,7 @@ def _neighbours(
 
 
 async def plan(
-    partitions: list[DiskPartition], sizes: dict[str, int], object_bytes: int
+    partitions: list[SegmentedPartition], sizes: dict[str, int], object_bytes: int
 ) -> list[Window]:
     """`sizes` has each object that the partitions name."""
     pacer, range_bytes = Pacer(), min(object_bytes, MAX_RANGE_BYTES)
@@ -160,7 +160,7 @@ class Merge:
             for segment in window.segments:
                 segment.damaged = True
 
-    def adopt(self) -> list[DiskPartition]:
+    def adopt(self) -> list[SegmentedPartition]:
         current = [(window, ranges) for window, ranges in self._packed if window.is_current()]
         for window, ranges in current:
             assert window.partition.remote

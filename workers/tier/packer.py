@@ -12,7 +12,7 @@ import msgspec
 from tailrace._limits import KIB, MIB
 from tailrace._wire import Payload
 from workers.pacing import Pacer
-from workers.partitions.on_disk import AnySegment, DiskPartition
+from workers.partitions.segmented import AnySegment, SegmentedPartition
 from workers.tier.documents import Range
 from workers.tier.segment import INDEX_INTERVAL_BYTES
 from workers.wal.index import Entry
@@ -46,7 +46,7 @@ class Packer:
 
     async def pack(
         self,
-        partition: DiskPartition,
+        partition: SegmentedPartition,
         sources: list[tuple[AnySegment, range]],
         like: SegmentInfo,
         ranges: list[Range],

@@ -6,14 +6,14 @@ them all. One within a segment of another id is *stale*: compaction has replaced
 
 import asyncio
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 
 from workers.tier.cache import CHUNK_BYTES, READ_AHEAD_CHUNKS, Cache, Chunk
 from workers.tier.documents import Range
 from workers.tier.segment import TieredSegment
 from workers.wal.reader import Run
-from workers.wal.segment import Segment
+from workers.wal.segment import Held
 from workers.wal.watermark import Mark
 
 _READ_AHEAD_BYTES = READ_AHEAD_CHUNKS * CHUNK_BYTES
@@ -59,7 +59,7 @@ class Remote:
             bisect_left(self.segments, end_offset, key=_base_offset),
         )
 
-    def beside(self, local: list[Segment]) -> list[TieredSegment]:
+    def beside(self, local: Sequence[Held]) -> list[TieredSegment]:
         found, at = [], 0
         for segment in local:
             within = self._overlapping(segment.info.base_offset, segment.info.end_offset)
@@ -67,15 +67,15 @@ class Remote:
             at = max(within.start, within.stop)
         return found + self.segments[at:]
 
-    def _last_within(self, segment: Segment) -> Range | None:
+    def _last_within(self, segment: Held) -> Range | None:
         within = self._overlapping(segment.info.base_offset, segment.info.end_offset)
         return self.segments[within.stop - 1].info if within.start < within.stop else None
 
-    def is_stale(self, segment: Segment) -> bool:
+    def is_stale(self, segment: Held) -> bool:
         last = self._last_within(segment)
         return last is not None and last.id != segment.info.id
 
-    def taken(self, segment: Segment) -> Mark:
+    def taken(self, segment: Held) -> Mark:
         """How far the bucket has that segment as it is now, or needs none of it."""
         last = self._last_within(segment)
         if last and last.id == segment.info.id:
@@ -84,13 +84,13 @@ class Remote:
             return segment.end
         return Mark(0, max(segment.info.base_offset, self._start_offset))
 
-    def backs(self, segment: Segment, offset: int) -> bool:
+    def backs(self, segment: Held, offset: int) -> bool:
         """Whether the bucket has that offset, as it is in that segment."""
         at = bisect_right(self.segments, offset, key=_end_offset)
         info = self.segments[at].info if at < len(self.segments) else None
         return bool(info and info.object and info.id == segment.info.id)
 
-    def has(self, segment: Segment) -> bool:
+    def has(self, segment: Held) -> bool:
         return self.taken(segment).offset >= segment.info.end_offset
 
     def put(self, ranges: list[Range]) -> None:

@@ -6,22 +6,22 @@ import functools
 import logging
 import math
 import time
+from collections.abc import Callable
 
 from tailrace._errors import TailraceError
 from workers.api.reports import TierReport
 from workers.api.settings import BrokerSettings
 from workers.api.topics import INTERNAL
-from workers.partitions.on_disk import DiskPartition
 from workers.partitions.owned import OwnedPartitions
+from workers.partitions.segmented import SegmentedPartition
 from workers.tier import merge, upload
 from workers.tier.bucket import Bucket, start_threads
 from workers.tier.cache import Cache, Chunk
-from workers.tier.collect import collect
 from workers.tier.documents import object_key
 from workers.tier.ledger import Ledger
 from workers.tier.packer import Packer
 from workers.tier.remote import Remote
-from workers.tier.shelf import Shelf
+from workers.tier.shelf import OwnShelf, Shelf
 
 _RECOUNT_SECONDS = 0.2
 _LONGEST_PAUSE_SECONDS = 5.0
@@ -36,7 +36,12 @@ class Tiering:
     """Make it before the partitions are opened. It rests until there is a tiered topic."""
 
     def __init__(
-        self, owned: OwnedPartitions, settings: BrokerSettings, worker: int, cpus: list[int]
+        self,
+        owned: OwnedPartitions,
+        settings: BrokerSettings,
+        worker: int,
+        cpus: list[int],
+        make_shelf: Callable[[Bucket], Shelf] | None = None,
     ) -> None:
         assert settings.tier_url
         self._owned = owned
@@ -45,12 +50,16 @@ class Tiering:
         self._delay_seconds = settings.tier_max_delay_ms / 1000
         self._bucket = Bucket(settings.tier_url, settings.tier_endpoint)
         folders = owned.store.folders
-        self._shelf = Shelf(Ledger(folders.directory), worker, folders, self._bucket)
+        self._shelf = (
+            make_shelf(self._bucket)
+            if make_shelf
+            else OwnShelf(Ledger(folders.directory), worker, folders, self._bucket)
+        )
         self._cache = Cache(self._read)
-        self._active = bool(self._shelf.manifest.sequence)
-        self._behind: dict[DiskPartition | None, float] = {}
+        self._active = self._shelf.used
+        self._behind: dict[SegmentedPartition | None, float] = {}
         """Since when the bucket has been behind each partition, or with None, the catalog."""
-        self._setbacks: dict[DiskPartition | None, tuple[float, TailraceError]] = {}
+        self._setbacks: dict[SegmentedPartition | None, tuple[float, TailraceError]] = {}
         """Of the partitions that could not be read: when to try again, and why."""
         self._counted_bytes = 0
         """At least their backlog."""
@@ -73,10 +82,10 @@ class Tiering:
             start_threads(tuple(self._cpus))
             self._note(None, 0)
             for partition in self._owned.opened():
-                if isinstance(partition, DiskPartition):
+                if isinstance(partition, SegmentedPartition):
                     self._attach(partition)
 
-    def _attach(self, partition: DiskPartition) -> None:
+    def _attach(self, partition: SegmentedPartition) -> None:
         topic = partition.topic
         if not partition.remote and self._active and (topic.tiered or topic.name in INTERNAL):
             on_change = functools.partial(self._note, partition)
@@ -86,7 +95,7 @@ class Tiering:
             self._counted_bytes += upload.backlog_bytes(partition)
             self._shelf.touch([partition])
 
-    def _note(self, partition: DiskPartition | None, size: int) -> None:
+    def _note(self, partition: SegmentedPartition | None, size: int) -> None:
         if partition not in self._behind:
             self._behind[partition] = time.monotonic()
             if len(self._behind) == 1:
@@ -108,7 +117,7 @@ class Tiering:
             await self._shelf.check()
         return found or memoryview(b"")
 
-    def backlog_bytes(self, partition: DiskPartition) -> int:
+    def backlog_bytes(self, partition: SegmentedPartition) -> int:
         assert partition.remote
         unsent = upload.backlog_bytes(partition) if partition in self._behind else 0
         return unsent + partition.remote.unpublished_bytes
@@ -116,7 +125,7 @@ class Tiering:
     def report(self) -> TierReport | None:
         if not self._active:
             return None
-        now, objects = time.monotonic(), self._shelf.manifest.objects
+        now, objects = time.monotonic(), self._shelf.sizes
         error = self._error or next((error for _, error in self._setbacks.values()), None)
         return TierReport(
             self._bucket.url,
@@ -160,7 +169,7 @@ class Tiering:
             except TailraceError as error:
                 if not self._error:
                     _log.error("tiering has stopped for now: %s", error)
-                self._error, self._shelf.has_garbage = error, True
+                self._error = error
                 if self._finishing:
                     return
                 pause = min(max(2 * pause, 0.05), _LONGEST_PAUSE_SECONDS)
@@ -174,15 +183,22 @@ class Tiering:
                 await self._wake.wait()
         self._wake.clear()
 
-    def _partitions_behind(self) -> list[DiskPartition]:
+    def _partitions_behind(self) -> list[SegmentedPartition]:
         now = math.inf if self._finishing else time.monotonic()
         return [p for p in self._behind if p and not p.deleted and self._retry_at(p) <= now]
 
-    def _retry_at(self, partition: DiskPartition | None) -> float:
+    def _retry_at(self, partition: SegmentedPartition | None) -> float:
         return self._setbacks[partition][0] if partition in self._setbacks else 0.0
 
     async def take_turn(self) -> float:
         """Do what is most urgent. Return how long nothing is due for, unless it is woken."""
+        try:
+            return await self._do_next()
+        except TailraceError:
+            self._shelf.has_garbage = True  # It may have left an object behind.
+            raise
+
+    async def _do_next(self) -> float:
         if not self._shelf.settled:
             await self._publish()
         now = time.monotonic()
@@ -211,9 +227,8 @@ class Tiering:
             return min(upload_at - now, collect_at - now, _RECOUNT_SECONDS if counted else math.inf)
         return 0.0
 
-    def _new_packer(self) -> Packer:
-        manifest = self._shelf.manifest
-        return Packer(manifest.stream.new_object(manifest.sequence + 1), self._object_bytes)
+    async def _new_packer(self) -> Packer:
+        return Packer(await self._shelf.new_object(), self._object_bytes)
 
     async def _store(self, job: upload.Upload | merge.Merge) -> bool:
         """Return whether any partition has taken ranges of it."""
@@ -225,7 +240,7 @@ class Tiering:
 
     async def _upload(self) -> None:
         started_at, hurried, is_last = time.monotonic(), self._hurried, self._finishing
-        job = upload.Upload(self._new_packer(), self._partitions_behind())
+        job = upload.Upload(await self._new_packer(), self._partitions_behind())
         took_any = await self._store(job)
         self._shelf.touch(job.visited)
         await self._publish()
@@ -259,7 +274,7 @@ class Tiering:
         deadline = time.monotonic() + max(self._delay_seconds / 2, _LEAST_MERGE_SECONDS)
         self._merge_due = False  # One that fails is not tried again before the next upload.
         if windows:
-            job = merge.Merge(self._new_packer(), windows, deadline)
+            job = merge.Merge(await self._new_packer(), windows, deadline)
             self._merge_due = await self._store(job) and not job.late
             await self._publish()
 
@@ -267,7 +282,7 @@ class Tiering:
         for partition in await self._shelf.publish(lambda: self._owned.catalog):
             try:
                 if not (self._finishing or partition.deleted):
-                    partition.evict()
+                    await partition.evict()
             except TailraceError as error:
                 _log.error("%s", error)
                 partition.upkeep_error = error
@@ -275,7 +290,7 @@ class Tiering:
     async def _collect(self) -> None:
         started_at = time.monotonic()
         self._collect_at = started_at + _LONGEST_PAUSE_SECONDS  # If it fails, uploads get a turn.
-        done = await collect(self._bucket, self._shelf.ownership, self._shelf.manifest)
+        done = await self._shelf.collect()
         self._shelf.has_garbage, self._collected_at = not done, time.monotonic()
         rest = (self._collected_at - started_at) / _COLLECT_SHARE
         self._collect_at = self._collected_at + max(rest, 0.0 if done else 1.0)

@@ -7,15 +7,17 @@ in between writes the same manifest again.
 """
 
 import asyncio
+from abc import ABC, abstractmethod
 from bisect import bisect_left
 from collections.abc import Callable
 
 from tailrace._errors import StorageError
 from workers import durable
 from workers.api.topics import Catalog
-from workers.partitions.on_disk import DiskPartition
+from workers.partitions.segmented import SegmentedPartition
 from workers.tier import documents
 from workers.tier.bucket import Bucket
+from workers.tier.collect import collect
 from workers.tier.documents import Entry, Range, TierManifest
 from workers.tier.ledger import Ledger
 from workers.tier.ownership import Listing, Ownership
@@ -24,21 +26,72 @@ from workers.wal.folders import Folders
 from workers.wal.manifest import now_ms
 
 
-class Shelf:
+class Shelf(ABC):
+    """Where a worker's partitions' ranges are written down."""
+
+    def __init__(self, sizes: dict[str, int]) -> None:
+        self.sizes = sizes
+        """Of the objects that they name, and of any that is about to be named."""
+        self.has_garbage = True
+        self._touched: set[SegmentedPartition] = set()
+
+    def touch(self, partitions: list[SegmentedPartition]) -> None:
+        self._touched.update(partitions)
+
+    @property
+    @abstractmethod
+    def used(self) -> bool: ...
+
+    @property
+    @abstractmethod
+    def settled(self) -> bool: ...
+
+    @abstractmethod
+    def ranges_of(self, partition: SegmentedPartition) -> list[Range]: ...
+
+    @abstractmethod
+    def is_current(self, partition: SegmentedPartition | None, catalog: Catalog) -> bool: ...
+
+    @abstractmethod
+    async def check(self) -> object:
+        """Raise unless the bucket is the right one, and ours."""
+
+    @abstractmethod
+    async def new_object(self) -> str: ...
+
+    @abstractmethod
+    async def publish(self, get_catalog: Callable[[], Catalog]) -> list[SegmentedPartition]: ...
+
+    @abstractmethod
+    async def collect(self) -> bool:
+        """Return whether all garbage is gone."""
+
+
+class OwnShelf(Shelf):
+    """A single node's."""
+
     def __init__(self, ledger: Ledger, worker: int, folders: Folders, bucket: Bucket) -> None:
         self.manifest = ledger.load(worker)
         """As it is on this disk."""
         self.ownership = Ownership(bucket, ledger.claim)
-        self.sizes = dict(self.manifest.objects)
-        self.has_garbage = True
+        super().__init__(dict(self.manifest.objects))
         self._path = ledger.path(worker)
         self._folders = folders
         self._bucket = bucket
         self._entries = {(each.topic_id, each.partition): each for each in self.manifest.entries}
-        self._touched: set[DiskPartition] = set()
         self._confirmed = False
 
-    def ranges_of(self, partition: DiskPartition) -> list[Range]:
+    @property
+    def used(self) -> bool:
+        return bool(self.manifest.sequence)
+
+    async def new_object(self) -> str:
+        return self.manifest.stream.new_object(self.manifest.sequence + 1)
+
+    async def collect(self) -> bool:
+        return await collect(self._bucket, self.ownership, self.manifest)
+
+    def ranges_of(self, partition: SegmentedPartition) -> list[Range]:
         """For a partition that is being opened. Raises unless they fill what its disk lacks."""
         entry = self._entries.get((partition.topic.id, partition.number))
         ranges = entry.ranges if entry else []
@@ -65,7 +118,7 @@ class Shelf:
     def settled(self) -> bool:
         return self._confirmed and not self._touched
 
-    def is_current(self, partition: DiskPartition | None, catalog: Catalog) -> bool:
+    def is_current(self, partition: SegmentedPartition | None, catalog: Catalog) -> bool:
         """Whether the manifest has that partition's start, or with None, the catalog."""
         if partition is None:
             return catalog.version == self.manifest.catalog.version
@@ -75,10 +128,7 @@ class Shelf:
     async def check(self) -> Listing:
         return await self.ownership.check(lambda: [self.manifest])
 
-    def touch(self, partitions: list[DiskPartition]) -> None:
-        self._touched.update(partitions)
-
-    async def publish(self, get_catalog: Callable[[], Catalog]) -> list[DiskPartition]:
+    async def publish(self, get_catalog: Callable[[], Catalog]) -> list[SegmentedPartition]:
         """Bring the bucket's manifest up to date. Return the partitions that this has settled."""
         if not self._confirmed:
             await self.check()
@@ -137,7 +187,7 @@ class Shelf:
         self._confirmed = True
 
 
-def _entry(partition: DiskPartition) -> Entry:
+def _entry(partition: SegmentedPartition) -> Entry:
     remote = partition.remote
     assert remote
     ranges, start_offset = [each.info for each in remote.segments], partition.start_offset

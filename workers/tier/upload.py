@@ -10,14 +10,14 @@ import msgspec
 
 from tailrace._errors import TailraceError
 from tailrace._wire import Payload
-from workers.partitions.on_disk import DiskPartition
+from workers.partitions.segmented import SegmentedPartition
 from workers.tier.documents import Range
 from workers.tier.packer import Packer
-from workers.wal.segment import Segment
+from workers.wal.segment import Held
 from workers.wal.store import SegmentGoneError
 
 
-def backlog_bytes(partition: DiskPartition) -> int:
+def backlog_bytes(partition: SegmentedPartition) -> int:
     remote = partition.remote
     assert remote
     return sum(
@@ -27,7 +27,7 @@ def backlog_bytes(partition: DiskPartition) -> int:
     )
 
 
-def _ready(partition: DiskPartition) -> Iterator[tuple[Segment, range, int]]:
+def _ready(partition: SegmentedPartition) -> Iterator[tuple[Held, range, int]]:
     """What is synced and stable, with about its size."""
     remote = partition.remote
     assert remote
@@ -38,17 +38,17 @@ def _ready(partition: DiskPartition) -> Iterator[tuple[Segment, range, int]]:
             yield segment, offsets, segment.durable.position - taken.position
 
 
-def ready_bytes(partition: DiskPartition) -> int:
+def ready_bytes(partition: SegmentedPartition) -> int:
     return sum(size for _, _, size in _ready(partition))
 
 
 class Upload:
-    def __init__(self, packer: Packer, partitions: Iterable[DiskPartition]) -> None:
+    def __init__(self, packer: Packer, partitions: Iterable[SegmentedPartition]) -> None:
         self.packer = packer
-        self.visited: list[DiskPartition] = []
-        self.failures: dict[DiskPartition, TailraceError] = {}
+        self.visited: list[SegmentedPartition] = []
+        self.failures: dict[SegmentedPartition, TailraceError] = {}
         self._partitions = list(partitions)
-        self._packed: dict[DiskPartition, list[tuple[Segment, list[Range]]]] = {}
+        self._packed: dict[SegmentedPartition, list[tuple[Held, list[Range]]]] = {}
 
     async def pieces(self) -> AsyncIterator[Payload]:
         for partition in self._partitions:
@@ -63,7 +63,7 @@ class Upload:
             except TailraceError as error:  # The other partitions go on.
                 self.failures[partition] = error
 
-    async def _pack(self, partition: DiskPartition) -> AsyncIterator[Payload]:
+    async def _pack(self, partition: SegmentedPartition) -> AsyncIterator[Payload]:
         remote = partition.remote
         assert remote
         for segment, offsets, _ in [] if partition.deleted else list(_ready(partition)):
@@ -80,7 +80,7 @@ class Upload:
                 yield piece
             self._packed.setdefault(partition, []).append((segment, ranges))
 
-    def adopt(self) -> list[DiskPartition]:
+    def adopt(self) -> list[SegmentedPartition]:
         """Once the object is stored, give each partition the ranges whose sources are current."""
         for partition, packed in self._packed.items():
             remote = partition.remote

@@ -7,8 +7,8 @@ from tailrace import _wire as wire
 from tailrace._errors import TailraceError
 from workers.api.link import Admit, Inquire, Verdict, WriteMarkers
 from workers.coordination.peers import Peers
-from workers.partitions.on_disk import DiskPartition
 from workers.partitions.owned import OwnedPartitions
+from workers.partitions.segmented import SegmentedPartition
 
 _FIRST_INQUIRY_SECONDS, _INQUIRY_SECONDS = 1.0, 30.0
 _log = logging.getLogger(__name__)
@@ -25,7 +25,7 @@ class Participant:
         for part, result in zip(request.parts, results, strict=True):
             try:
                 partition = self._owned.get(part)
-                assert isinstance(partition, DiskPartition)
+                assert isinstance(partition, SegmentedPartition)
                 if isinstance(request, Admit):
                     partition.producers.admit(request.producer)
                 else:

@@ -25,6 +25,12 @@ class Stored(NamedTuple):
 
 
 def partitions(directory: DataDirectory, catalog: Catalog) -> Iterator[Stored]:
+    """On a node of a cluster, each copy of a segment stands as one."""
+    if catalog.in_cluster:
+        for name, topic in sorted(catalog.with_internal().items()):
+            for folder in sorted(directory.copies.glob(f"{topic.id}/*/*[0-9]")):
+                yield Stored(name, Home(folder, topic.id, int(folder.parent.name)))
+        return
     for name, topic in sorted(catalog.topics.items()):
         for number in range(topic.partitions):
             if topic.settings.get("cleanup_policy") != "ephemeral":

@@ -5,6 +5,8 @@ from typing import NamedTuple, Protocol
 
 from tailrace._limits import KIB
 from tailrace._records import layout
+from tailrace._records.compression import Inflater
+from tailrace._records.validate import first_offset_since
 from tailrace._records.walk import DAMAGED, walk_batches
 from workers.wal.damage import find_next_batch
 from workers.wal.index import BY_OFFSET, BY_TIME, INTERVAL_BYTES, Entry, Index, IndexDamagedError
@@ -123,6 +125,18 @@ class SegmentReader:
             if run.end.offset > offset and (not run.data or run.max_timestamp_ms >= timestamp_ms):
                 yield run
             at = run.end
+
+    def first_since(
+        self, timestamp_ms: int, offset: int, stop_offset: int, inflater: Inflater
+    ) -> tuple[int, bool] | None:
+        """The first of those offsets that has or may have had that time, and whether it is lost."""
+        for run in self.batches_since(timestamp_ms, offset, stop_offset):
+            if not run.data:  # So that a reader who starts here is told of the gap.
+                return max(run.start.offset, offset), True
+            found = first_offset_since(inflater.inflate(run.data), timestamp_ms, offset)
+            if found != layout.NULL:
+                return found, False
+        return None
 
     def reindex(self, entry: Entry) -> Iterator[int]:
         """Index the segment from `entry`, its last. Yield the latest timestamp after each step."""

@@ -56,6 +56,7 @@ def recover(segment: Segment) -> bool:
         _log.error("%s has lost its end, up to offset %d", segment.log.path, synced.offset)
     elif segment.log.size() > synced.position:
         if is_torn(segment):
+            segment.was_torn = True
             _log.warning(
                 "cutting a torn write off %s at offset %d", segment.log.path, info.end_offset
             )

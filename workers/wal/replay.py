@@ -31,11 +31,14 @@ def replay(
 ) -> None:
     """Replay and remove one worker's journals, or all."""
     names = {topic.id: topic.name for topic in catalog.with_internal().values()}
-    folders, files = Folders(directory), OpenFiles()
+    folders, files, in_cluster = Folders(directory), OpenFiles(), directory.copies.is_dir()
     for path in sorted(directory.journals.glob(f"{'*' if worker is None else worker}-*")):
         by_home = defaultdict(list)
         for entry in read_entries(path):
-            if name := names.get(entry.topic_id):
+            copy = directory.copy(entry.topic_id, entry.partition, entry.segment_id)
+            if in_cluster and copy.is_dir():
+                by_home[Home(copy, entry.topic_id, entry.partition)].append(entry)
+            elif name := names.get(entry.topic_id):
                 by_home[folders.home(name, entry.topic_id, entry.partition)].append(entry)
         complete = True
         for home, entries in by_home.items():

@@ -3,6 +3,7 @@
 import asyncio
 import errno
 import os
+from typing import Protocol
 
 from tailrace._limits import KIB, MIB
 from tailrace._records.layout import BatchHeader
@@ -15,6 +16,20 @@ from workers.wal.watermark import Mark
 _KINDS = (".log", ".index", ".timeindex")
 _FIRST_STEP_BYTES = 16 * KIB
 _LARGEST_STEP_BYTES = 16 * MIB
+
+
+class Held(Protocol):
+    """A segment that is not in the bucket: on this disk, or in copies on a cluster's nodes."""
+
+    retired: bool
+
+    @property
+    def info(self) -> SegmentInfo: ...
+    @property
+    def end(self) -> Mark: ...
+    @property
+    def durable(self) -> Mark: ...
+    def retire(self) -> None: ...
 
 
 class Segment:
@@ -36,6 +51,9 @@ class Segment:
         self.durable = self.end
         """How far it is synced, there or in the journal."""
         self.sync_failure: OSError | None = None
+        self.was_torn = False
+        self.is_copy = False
+        """Then its watermark follows each commit at once, the journal's too."""
         self.retired = False
         """Its paths may be another segment's now."""
         self._allocated_bytes = 0
@@ -47,12 +65,16 @@ class Segment:
     def append(self, batch: memoryview, header: BatchHeader, full_bytes: int) -> None:
         """Write a stamped batch. If this fails, the segment is as it was."""
         info = self.info
-        if info.size + len(batch) > self._allocated_bytes:
-            self._allocate(info.size + len(batch), full_bytes)
-        self.log.write(info.size, batch)
+        self.write(batch, full_bytes)
         self.note_written(len(batch), header.last_offset_delta + 1, header.max_timestamp_ms)
         info.records += header.records
         info.written_ms = now_ms()
+
+    def write(self, batches: memoryview, full_bytes: int) -> None:
+        """After the end. They count only once they are noted."""
+        if self.info.size + len(batches) > self._allocated_bytes:
+            self._allocate(self.info.size + len(batches), full_bytes)
+        self.log.write(self.info.size, batches)
 
     def note_written(self, size: int, offsets: int, max_timestamp_ms: int) -> None:
         """Take in one batch that follows the end, or several that have INTERVAL_BYTES at most."""

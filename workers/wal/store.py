@@ -52,10 +52,14 @@ class SegmentStore:
             self.syncer.mark(segment)
         return segment
 
-    def create(self, home: Home, base_offset: int, *, draft: bool = False) -> Segment:
+    def create(
+        self, home: Home, base_offset: int, *, draft: bool = False, segment_id: int = 0
+    ) -> Segment:
         """Make an empty segment, whose name is durable before a manifest lists it."""
         self.folders.make(home)
-        segment = Segment(self._files, home, SegmentInfo.new(base_offset), draft=draft)
+        info = SegmentInfo.new(base_offset)
+        info.id = segment_id or info.id
+        segment = Segment(self._files, home, info, draft=draft)
         segment.log.remove()
         segment.index.clear()
         segment.log.create()

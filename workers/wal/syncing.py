@@ -105,7 +105,8 @@ class Syncer:
         self._unmarked.pop(segment, None)
         try:
             if not segment.retired:
-                watermark.write(segment.watermark, segment.info, segment.synced)
+                end = segment.durable if segment.is_copy else segment.synced
+                watermark.write(segment.watermark, segment.info, end)
         except OSError as cause:
             _log.warning("the watermark stays behind: %s", cause)
 

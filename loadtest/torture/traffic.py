@@ -1,13 +1,8 @@
-"""`make torture`: traffic, while processes are killed and paused. A checker accounts for every ack.
-
-The seed fixes the faults and the records, though not how they interleave.
-"""
+"""Writers, readers and a pipeline on every kind of topic, and the check of what they saw."""
 
 import asyncio
 import contextlib
-import os
 import random
-import signal
 import tempfile
 import threading
 import time
@@ -16,11 +11,8 @@ from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
-import click
-
 import tailrace
 from loadtest import pipeline
-from loadtest.servers import free_port
 from tailrace import Gap, Record
 from tailrace._values import SettingValue
 from workers.api.data_directory import DataDirectory
@@ -47,15 +39,11 @@ TOPICS: dict[str, dict[str, SettingValue]] = {
 }
 TOPICS["tiered-compacted"] = TOPICS["compacted"] | _TIERED | {"local_retention_bytes": 0}
 _COMPACTED = "compacted", "tiered-compacted"
-_RESTORED = "tiered", "tiered-compacted", pipeline.TARGET
+RESTORED = "tiered", "tiered-compacted", pipeline.TARGET
 _ALLOWED_GAPS = {"expiring": "trimmed", "ephemeral": "evicted"}
 _PARTITIONS = 4
 _KEYS = 300
-_PATIENCE_SECONDS = 60
-_FAULTS = (
-    "kill worker", "kill worker", "kill router", "kill supervisor", "clean stop", "kill transform",
-    "pause worker", "pause router", "pause transform", "zombie transform",
-)  # fmt: skip
+PATIENCE_SECONDS = 60
 
 
 @dataclass
@@ -109,14 +97,14 @@ def check(
 
 
 def _produce(
-    url: str, seed: int, stop: threading.Event
+    url: str, seed: int, pause: float, stop: threading.Event
 ) -> list[tuple[Place, tuple[bytes, bytes | None]]]:
     dice = random.Random(seed)
     sent: list[tuple[tailrace.Receipt, bytes, bytes | None]] = []
     with tailrace.Producer(
         url, buffer_bytes=500_000, compression=dice.choice([None, "lz4"])
     ) as producer:
-        while not stop.wait(0.002):
+        while not stop.wait(pause):
             for topic in dice.choices(list(TOPICS), k=dice.randrange(40)):
                 key = b"%d-%d" % (seed, dice.randrange(_KEYS))
                 value = None if dice.random() < 0.1 else b"%d." % len(sent) * dice.randrange(1, 30)
@@ -128,7 +116,7 @@ def _produce(
 def _read(url: str, topics: Iterable[str], stop: threading.Event) -> Reading:
     reading = Reading()
     with tailrace.Consumer(
-        url, *topics, start=0, on_gap=reading.events.append, timeout=_PATIENCE_SECONDS
+        url, *topics, start=0, on_gap=reading.events.append, timeout=PATIENCE_SECONDS
     ) as consumer:
         while not stop.is_set():
             reading.events += consumer.poll(0.1)
@@ -141,16 +129,8 @@ def _records(reading: Reading, topic: str) -> list[Record]:
     return [event for event in reading.events if isinstance(event, Record) and event.topic == topic]
 
 
-def _pause(pid: int, seconds: float) -> None:
-    os.kill(pid, signal.SIGSTOP)
-    try:
-        time.sleep(seconds)
-    finally:
-        os.kill(pid, signal.SIGCONT)
-
-
 def _await_pipeline(admin: tailrace.Admin, transforms: pipeline.Pipeline) -> list[str]:
-    deadline = time.monotonic() + _PATIENCE_SECONDS
+    deadline = time.monotonic() + PATIENCE_SECONDS
     while time.monotonic() < deadline:
         transforms.revive()
         with contextlib.suppress(tailrace.UnknownGroupError):
@@ -161,8 +141,8 @@ def _await_pipeline(admin: tailrace.Admin, transforms: pipeline.Pipeline) -> lis
     return ["the pipeline did not catch up"]
 
 
-def _check_restore(folder: str, events: list[Record | Gap]) -> list[str]:
-    """A clean stop has uploaded all, so a broker made from the bucket must say the same."""
+def _check_restore(url: str, events: list[Record | Gap]) -> list[str]:
+    """Once all is uploaded, a broker made from the bucket must say the same."""
 
     def contents(some: list[Record | Gap]) -> set[object]:
         latest: dict[object, object] = {}
@@ -175,110 +155,61 @@ def _check_restore(folder: str, events: list[Record | Gap]) -> list[str]:
                 )
         return {item for item in latest.items() if item[1] is not None}
 
-    url, done = DataDirectory(folder).own_bucket.as_uri(), threading.Event()
+    done = threading.Event()
     done.set()
     with tempfile.TemporaryDirectory() as new:
         asyncio.run(restore(Bucket(url), DataDirectory(new)))
         with tailrace.EmbeddedBroker(new, tier_url=url) as broker:
-            found = contents(_read(broker.url, _RESTORED, done).events)
-    wrong = found ^ contents([event for event in events if event.topic in _RESTORED])
+            found = contents(_read(broker.url, RESTORED, done).events)
+    wrong = found ^ contents([event for event in events if event.topic in RESTORED])
     return [f"a restore differs in {len(wrong)} records, such as {wrong.pop()}"] if wrong else []
 
 
-def run(seed: int, seconds: float) -> tuple[list[str], dict[str, int]]:
-    """Return the problems, and counts of what happened."""
-    dice, url = random.Random(seed), f"tcp://127.0.0.1:{free_port()}"
-    stop_writing, stop_reading = threading.Event(), threading.Event()
-    counts: dict[str, int] = defaultdict(int)
-    with contextlib.ExitStack() as stack:
-        folder = stack.enter_context(tempfile.TemporaryDirectory())
+class Traffic:
+    """It runs until `finish`, or until the stack is closed. Writers `pause` between bursts."""
 
-        def start() -> tailrace.EmbeddedBroker:
-            mode, workers = dice.choice(["zero-copy-wal", "file"]), dice.randint(1, 3)
-            return tailrace.EmbeddedBroker(
-                folder,
-                listen=url,
-                workers=workers,
-                storage_mode=mode,
-                log_retention_check_interval_ms=50,
-                tier_object_bytes=200_000,
-                tier_max_delay_ms=200,
-            )
-
-        broker = start()
-        stack.callback(lambda: broker.close())
-        admin = stack.enter_context(tailrace.Admin(url, timeout=_PATIENCE_SECONDS))
-        for topic, settings in TOPICS.items():
+    def __init__(
+        self, url: str, seed: int, dice: random.Random, stack: contextlib.ExitStack, pause: float
+    ) -> None:
+        self.counts: dict[str, int] = defaultdict(int)
+        self.admin = admin = stack.enter_context(tailrace.Admin(url, timeout=PATIENCE_SECONDS))
+        for topic, settings in (TOPICS | {pipeline.TARGET: TOPICS["tiered"]}).items():
             admin.create_topic(topic, partitions=_PARTITIONS, exist_ok=False, **settings)
-        admin.create_topic(
-            pipeline.TARGET, partitions=_PARTITIONS, exist_ok=False, **TOPICS["tiered"]
-        )
-        transforms = stack.enter_context(contextlib.closing(pipeline.Pipeline(url, dice)))
+        self.transforms = stack.enter_context(contextlib.closing(pipeline.Pipeline(url, dice)))
+        self._url = url
+        self._stop_writing, self._stop_reading = threading.Event(), threading.Event()
         pool = stack.enter_context(ThreadPoolExecutor())
-        stack.callback(stop_reading.set)
-        stack.callback(stop_writing.set)
-        writers = [pool.submit(_produce, url, 2 * seed + n, stop_writing) for n in range(2)]
-        followers = [
-            pool.submit(_read, url, each, stop_reading) for each in (TOPICS, [pipeline.TARGET])
+        stack.callback(self._stop_reading.set)
+        stack.callback(self._stop_writing.set)
+        self._writers = [
+            pool.submit(_produce, url, 2 * seed + n, pause, self._stop_writing) for n in (0, 1)
         ]
-        faults: list[str] = []
-        deadline = time.monotonic() + seconds
-        while time.monotonic() < deadline:
-            time.sleep(dice.uniform(0.5, 2))
-            transforms.revive()
-            faults = faults or dice.sample(_FAULTS, len(_FAULTS))
-            counts[fault := faults.pop()] += 1
-            verb, victim = fault.split()
-            info, number = admin.info(), dice.randrange(pipeline.PROCESSES)
-            pid = {
-                "worker": dice.choice(info.workers).pid,
-                "router": info.router_pid,
-                "supervisor": info.pid,
-                "transform": transforms.processes[number].pid,
-            }.get(victim)
-            if verb == "zombie":
-                transforms.replace(number)
-            if pid and verb == "kill":
-                os.kill(pid, signal.SIGKILL)
-            elif pid:
-                _pause(pid, dice.uniform(0.5, 3.5))
-            if victim in ("supervisor", "stop"):
-                broker.close()
-                broker = start()
-        stop_writing.set()
-        all_acks = [each for writer in writers for each in writer.result()]
+        self._followers = [
+            pool.submit(_read, url, each, self._stop_reading)
+            for each in (TOPICS, [pipeline.TARGET])
+        ]
+        self._final: list[Record | Gap] = []
+
+    def finish(self) -> list[str]:
+        """Return each broken promise."""
+        url, stop, counts = self._url, self._stop_reading, self.counts
+        self._stop_writing.set()
+        all_acks = [each for writer in self._writers for each in writer.result()]
         for topic in _COMPACTED:
-            admin.compact(topic)
-        problems = _await_pipeline(admin, transforms) + transforms.crashes()
-        stop_reading.set()
-        readings = [followers[0].result(), _read(url, TOPICS, stop_reading)]
+            self.admin.compact(topic)
+        problems = _await_pipeline(self.admin, self.transforms) + self.transforms.crashes()
+        stop.set()
+        readings = [self._followers[0].result(), _read(url, TOPICS, stop)]
         inputs = _records(readings[-1], pipeline.SOURCE)
-        for output in (followers[1].result(), _read(url, [pipeline.TARGET], stop_reading)):
+        for output in (self._followers[1].result(), _read(url, [pipeline.TARGET], stop)):
             problems += pipeline.check(inputs, _records(output, pipeline.TARGET))
-        transforms.close()
-        broker.close()
-        problems += _check_restore(folder, [*readings[-1].events, *output.events])
-    counts["transformed"] = len(inputs)
-    acked = dict(all_acks)
-    counts["acks"] = len(all_acks)
-    counts["gaps"] = sum(isinstance(event, Gap) for each in readings for event in each.events)
-    if len(acked) < len(all_acks):
-        problems.append(f"{len(all_acks) - len(acked)} offsets were acknowledged twice")
-    return problems + check(acked, readings, readings[-1]), counts
+        self.transforms.close()
+        self._final, acked = [*readings[-1].events, *output.events], dict(all_acks)
+        counts["transformed"], counts["acks"] = len(inputs), len(all_acks)
+        counts["gaps"] = sum(isinstance(event, Gap) for each in readings for event in each.events)
+        if len(acked) < len(all_acks):
+            problems.append(f"{len(all_acks) - len(acked)} offsets were acknowledged twice")
+        return problems + check(acked, readings, readings[-1])
 
-
-@click.command()
-@click.option("--seed", type=int, default=1, show_default=True)
-@click.option("--runs", type=click.IntRange(1), default=10, show_default=True)
-@click.option("--seconds", type=click.FloatRange(1, 300), default=60.0, show_default=True)
-def main(seed: int, runs: int, seconds: float) -> None:
-    """Make runs with seeds from SEED up. Exit 1 at the first that breaks a promise."""
-    for number in range(seed, seed + runs):
-        problems, counts = run(number, seconds)
-        print(f"seed {number}: {dict(counts)}", flush=True)
-        if problems:
-            raise click.ClickException("\n".join([f"{len(problems)} problems", *problems[:20]]))
-
-
-if __name__ == "__main__":
-    main()
+    def check_restore(self, bucket_url: str) -> list[str]:
+        return _check_restore(bucket_url, self._final)

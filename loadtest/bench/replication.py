@@ -1,0 +1,104 @@
+"""Three nodes and their etcd, all on this machine."""
+
+import contextlib
+import itertools
+import re
+import tempfile
+import time
+import urllib.request
+from collections.abc import Iterator
+from pathlib import Path
+
+import tailrace
+from loadtest.bench import nats_peer
+from loadtest.bench.harness import Row, Sample, Suite, touch_memory
+from loadtest.bench.speed import SIZE, broker
+from loadtest.cluster import Cluster, Etcd, Node
+from tailrace._limits import GIB
+from tuning import trials
+
+
+@contextlib.contextmanager
+def _three_nodes() -> Iterator[Cluster]:
+    with contextlib.ExitStack() as stack:
+        cluster = Cluster(Path(stack.enter_context(tempfile.TemporaryDirectory())), stack)
+        cluster.add([1, 2, 3])
+        yield cluster
+
+
+def key_requests(etcd: Etcd) -> int:
+    """Every read and write of keys that etcd has begun, by its own count."""
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with direct.open(f"{etcd.url}/metrics", timeout=30) as reply:
+        counts = re.findall(rb'grpc_server_started_total\{.*etcdserverpb.KV".* (\d+)', reply.read())
+    return sum(map(int, counts))
+
+
+def _produce(scale: float) -> Iterator[Sample]:
+    count = int(4e6 * scale)
+    with _three_nodes() as cluster, trials.scratch_topic(cluster.url) as topic:
+        trials.send_many(cluster.url, topic, count // 10, SIZE)
+        before = key_requests(cluster.etcd)
+        touch_memory(2 * GIB * scale)
+        yield "replicated", trials.send_many(cluster.url, topic, count, SIZE) / 1e6
+        yield "etcd", key_requests(cluster.etcd) - before
+        if cluster.status().under_replicated:
+            raise trials.MiscountError("some records have fewer than three copies")
+        waits = sorted(trials.ack_seconds(cluster.url, topic, max(10, int(2000 * scale)), SIZE))
+        yield "ack", waits[len(waits) // 2] * 1e6
+    with broker() as single, trials.scratch_topic(single.url) as topic:
+        trials.send_many(single.url, topic, count // 10, SIZE)
+        touch_memory(GIB * scale)
+        yield "one node", trials.send_many(single.url, topic, count, SIZE) / 1e6
+        waits = sorted(trials.ack_seconds(single.url, topic, max(10, int(2000 * scale)), SIZE))
+        yield "on one node", waits[len(waits) // 2] * 1e6
+    with nats_peer.started(3) as nats:
+        touch_memory(GIB * scale)
+        yield "NATS, 3 replicas, unsynced", nats.publish(count // 10, SIZE) / 1e6
+
+
+def _pause_seconds(url: str, topic: str, victim: Node) -> float:
+    """The longest time between two acks, of records that are sent one at a time."""
+    before, acked_at = trials.stored(url, topic), []
+    with tailrace.Producer(url) as producer:
+        for number in range(600):
+            if number == 300:
+                victim.kill()
+            producer.send(topic, bytes(SIZE)).result()
+            acked_at.append(time.monotonic())
+    trials.check_count("produce", trials.stored(url, topic) - before, len(acked_at))
+    return max(b - a for a, b in itertools.pairwise(acked_at))
+
+
+def _failover(scale: float) -> Iterator[Sample]:
+    with _three_nodes() as cluster:
+        for role in ("member", "sequencer"):
+            with trials.scratch_topic(cluster.url) as topic:
+                sequencer = cluster.sequencer(topic)
+                member = next(node for node in cluster.nodes.values() if node is not sequencer)
+                victim = member if role == "member" else sequencer
+                yield role, _pause_seconds(cluster.url, topic, victim)
+            if role == "member":
+                victim.start()
+                cluster.await_settled()
+                time.sleep(2 * scale)  # For which the others shun it.
+
+
+SUITES = {
+    "replicated": Suite(
+        _produce,
+        [
+            Row("`send_many`, synced on 3 nodes", "M/s", "replicated", "one node", at_least=0.25),
+            Row("the same", "M/s", "replicated", "NATS, 3 replicas, unsynced", at_least=3),
+            Row("etcd's keys meanwhile", "requests", "etcd", at_most=0),
+            Row("One ack, synced on 3 nodes, p50", "µs", "ack", "on one node"),
+        ],
+    ),
+    "failover": Suite(
+        _failover,
+        [
+            Row("Pause in acks when a member is killed", "s", "member", at_most=1),
+            Row("The same when the sequencer is", "s", "sequencer", at_most=5),
+        ],
+    ),
+}
