@@ -15,7 +15,8 @@ from loadtest.bench.speed import broker
 from tuning import trials
 
 CLIENTS = 1000
-_PHASE_SECONDS = 30.0
+_PHASE_SECONDS = 90.0
+"""ZeroMQ's queues take their memory a message at a time, so it rises through the first third."""
 _LIGHT_PAUSE_SECONDS = 0.02
 
 
@@ -58,7 +59,7 @@ def _overload(scale: float) -> Iterator[Sample]:
                 f"{name} p99": statistics.quantiles(watch.waits, n=100, method="inclusive")[98]
                 * 1e3,
                 f"{name} peak": max(map(max, watch.megabytes)),
-                f"{name} growth": growth(watch.megabytes, parts=2),
+                f"{name} growth": growth(watch.megabytes[len(watch.megabytes) // 3 :], parts=2),
             }
 
         calm = phase("crowd", lambda: clients.take_turns(seconds))
@@ -72,7 +73,7 @@ def _rows(name: str, title: str) -> list[Row]:
         Row(title, "acks/s", f"{name} rate"),
         Row("the same: a light client's ack, p99", "ms", f"{name} p99"),
         Row("the same: largest process", "MB", f"{name} peak", at_most=250),
-        Row("the same: most growth, first half to second", "MB", f"{name} growth", at_most=10),
+        Row("the same: most growth, second third to last", "MB", f"{name} growth", at_most=10),
     ]
 
 
