@@ -24,10 +24,11 @@ _numbers = itertools.count()
 
 def wait_until(condition, seconds=60):
     """Return the first true result. For state in other processes, which cannot signal us."""
-    deadline = time.monotonic() + seconds
+    started = time.monotonic()
     while not (result := condition()):
-        assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.01)
+        waited = time.monotonic() - started
+        assert waited < seconds, "the condition never held"
+        time.sleep(min(0.01 + waited / 10, 0.2))
     return result
 
 
@@ -131,6 +132,9 @@ class Served:
                     child.suspend()
             self.process.kill()
             self.process.wait()
+            for child in children:  # One that was just starting has not tied its life to that.
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    child.kill()
             wait_until(lambda: all(map(gone, children)))
 
     def stop(self, by=signal.SIGTERM):

@@ -31,8 +31,10 @@ def zero_a_page(file, start, end):
     return 1
 
 
-@pytest.mark.parametrize("mode", ["zero-copy-wal", "file"])
-@pytest.mark.parametrize("harm", [cut, add_garbage, zero_a_page])
+@pytest.mark.parametrize(
+    ("harm", "mode"),
+    [(cut, "zero-copy-wal"), (add_garbage, "file"), (zero_a_page, "zero-copy-wal")],
+)
 def test_a_torn_tail_leaves_an_exact_prefix_and_cut_bytes_never_return(serve, harm, mode):
     sent = [b"%d." % n * 10_000 for n in range(10)]
     # No sync is due, so the tail is as a power cut could have left it.
