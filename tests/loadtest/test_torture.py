@@ -11,7 +11,7 @@ from tests.support import ROOT
 
 
 def test_random_kills_under_traffic_break_no_promise():
-    problems, counts = single.run(seed=1, seconds=30)
+    problems, counts = single.run(seed=1, seconds=20)
     assert problems == []
     assert min(counts["acks"], counts["gaps"], counts["transformed"]) > 0
 

@@ -8,6 +8,7 @@ A copy of a closed segment is written in `<id>.draft`, and has a manifest only o
 """
 
 import contextlib
+import glob
 import logging
 import os
 from collections.abc import AsyncIterator, Callable, Iterator
@@ -227,8 +228,9 @@ class Copies:
 
     def logs(self) -> set[Log]:
         """Of all workers."""
-        paths = (*self._directory.copies.glob("*/*"), *self._directory.seals.glob("*/*"))
-        names = ((path.parent.name, path.name) for path in paths)
+        # Unlike a path's own, this glob passes over a folder that another worker has just removed.
+        folders = self._directory.copies, self._directory.seals
+        names = (each.split("/") for top in folders for each in glob.glob("*/*", root_dir=top))
         return {Log(int(a), int(b)) for a, b in names if a.isdecimal() and b.isdecimal()}
 
     def known_logs(self) -> set[Log]:
