@@ -96,9 +96,11 @@ class Network:
 
     def _send_appends(self, node: Node | None, appends: list[_Append]) -> None:
         def on_reply(reply: wire.Body | TailraceError, _: object) -> None:
-            errors: Sequence[TailraceError | None] = [as_error(reply)] * len(appends)
+            errors: Sequence[TailraceError | None]
             if isinstance(reply, wire.Produced):
                 errors = [part.error.exception() if part.error else None for part in reply.parts]
+            else:
+                errors = [as_error(reply)] * len(appends)
             for callback, error in zip(callbacks, errors, strict=True):
                 callback(error)
 
