@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 from broker.vitals import STALLED_SECONDS, Vitals
 from tailrace._launch import launch
+from tailrace._limits import MIB
 from tailrace._values import ProcessState, WorkerInfo
 from workers.api.board import ROUTER_SLOT, Board, slot_of
 from workers.api.control import SHOW_STACKS, Config, Control, ControlSocket
@@ -18,6 +19,9 @@ _STEADY_SECONDS = 10.0
 """A child that served this long is restarted at once. Each quicker death doubles the pause."""
 _CRASHING_DEATHS = 3
 _LONGEST_PAUSE_SECONDS = 5.0
+_FRONT_MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(4 * MIB), "MALLOC_TRIM_THRESHOLD_": str(32 * MIB)}
+"""A front allocates each message. By default glibc gives that memory back at once, and to fault
+it in again took a quarter of the router's CPU."""
 _log = logging.getLogger(__name__)
 
 
@@ -34,6 +38,7 @@ class Child:
         self.start_at = 0.0
         """While it is down: when it is to be started."""
         self._module = "broker.router" if worker is None else "workers"
+        self._variables = _FRONT_MALLOC if worker is None else {}
         self._slot = ROUTER_SLOT if worker is None else slot_of(worker)
         self._vitals: Vitals | None = None
         self._ready_at = math.inf
@@ -69,7 +74,9 @@ class Child:
         ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         with theirs:
             descriptors = [theirs.fileno(), config.board, *inherited]
-            self.process = launch(self._module, [str(theirs.fileno())], descriptors)
+            self.process = launch(
+                self._module, [str(theirs.fileno())], descriptors, defaults=self._variables
+            )
         ours.setblocking(False)  # A stopped child must not stop the supervisor.
         self.control, self._doomed = ControlSocket(ours), False
         self._vitals = Vitals(self.process.pid, Board(config.board), self._slot)

@@ -6,8 +6,8 @@ import time
 from collections.abc import Iterator
 
 import tailrace
-from loadtest.bench.harness import Row, Sample, Suite, touch_memory
-from loadtest.bench.speed import SIZE, broker
+from loadtest.bench.harness import Row, Sample, Suite, in_turns, touch_memory
+from loadtest.bench.speed import SIZE, TURNS, broker, turn_taker
 from tailrace import aio
 from tailrace._client import membership
 from tailrace._limits import GIB
@@ -45,7 +45,6 @@ def _producing(scale: float) -> Iterator[Sample]:
     with broker() as running:
         url = running.url
         contestants = {
-            "not idempotent": lambda t: trials.send_many(url, t, count, SIZE, idempotent=False),
             "outside transactions": lambda t: trials.send_many(url, t, count, SIZE),
             "transactions": lambda t: _in_transactions(url, t, count),
         }
@@ -55,6 +54,17 @@ def _producing(scale: float) -> Iterator[Sample]:
                 with trials.scratch_topic(url) as topic:
                     touch_memory(GIB * scale)
                     yield name, contestants[name](topic) / 1e6
+
+
+def _idempotence(scale: float) -> Iterator[Sample]:
+    with (
+        broker() as running,
+        turn_taker(running.url, scale) as ours,
+        turn_taker(running.url, scale, idempotent=False) as plain,
+        turn_taker(running.url, scale, idempotent=False) as control,
+    ):
+        contestants = {"idempotent": ours, "not idempotent": plain, "control": control}
+        yield from in_turns(contestants, TURNS)
 
 
 def _poll_all(url: str, topic: str, count: int, group: str | None) -> float:
@@ -151,16 +161,16 @@ def _settling(scale: float) -> Iterator[Sample]:
 
 
 SUITES = {
-    "exactly-once": Suite(
+    "idempotence": Suite(
+        _idempotence,
+        [
+            Row("`send_many`, idempotent", "M/s", "idempotent", "not idempotent", at_least=0.95),
+            Row("the control: not idempotent either", "M/s", "control", "not idempotent"),
+        ],
+    ),
+    "transactions": Suite(
         _producing,
         [
-            Row(
-                "`send_many`, idempotent",
-                "M/s",
-                "outside transactions",
-                "not idempotent",
-                at_least=0.95,
-            ),
             Row(
                 "In transactions of 100 ms",
                 "M/s",

@@ -2,8 +2,9 @@
 
 import mmap
 import statistics
+import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import psutil
@@ -42,6 +43,25 @@ def touch_memory(size: float) -> None:
         -1, max(int(min(size, 4 * GIB)), mmap.PAGESIZE), flags=mmap.MAP_PRIVATE | mmap.MAP_POPULATE
     ):
         pass
+
+
+def in_turns(
+    contestants: Mapping[str, Callable[[], int]], turns: int, unit: float = 1e6
+) -> Iterator[Sample]:
+    """Each one's units a second over all its turns. A turn returns how much it has done.
+
+    For differences of a few percent. The host's speed drifts by far more within seconds, so
+    turns are short, and their order rotates.
+    """
+    names = list(contestants)
+    records, seconds = dict.fromkeys(names, 0), dict.fromkeys(names, 0.0)
+    for turn in range(turns):
+        first = turn % len(names)
+        for name in names[first:] + names[:first]:
+            started = time.perf_counter()
+            records[name] += contestants[name]()
+            seconds[name] += time.perf_counter() - started
+    return ((name, records[name] / seconds[name] / unit) for name in names)
 
 
 def broker_processes(pid: int) -> list[psutil.Process]:

@@ -2,24 +2,28 @@
 
 import contextlib
 import http.client
+import itertools
+import os
 import statistics
 import tempfile
-import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 from zmq.auth import create_certificates
 
+import tailrace
 from loadtest import servers
-from loadtest.bench.harness import Row, Sample, Suite, touch_memory
-from loadtest.bench.speed import SIZE, broker
+from loadtest.bench.harness import Row, Sample, Suite, in_turns, touch_memory
+from loadtest.bench.speed import SIZE, TURNS, broker, turn_taker
+from loadtest.bench.storage import call, connected
+from tailrace import _wire as wire
 from tailrace._client.keys import Target, read_pair
 from tailrace._limits import GIB
 from tuning import trials
 
-_PAIRS = 4
-_SCRAPE_SECONDS = 1.0
+_TURNS_PER_SCRAPE = 8
 
 
 def scrape(port: int) -> None:
@@ -30,32 +34,38 @@ def scrape(port: int) -> None:
 
 
 @contextlib.contextmanager
-def _scraped(port: int) -> Iterator[None]:
-    def keep_scraping() -> None:
-        scrape(port)
-        while not done.wait(_SCRAPE_SECONDS):
-            scrape(port)
-
-    done = threading.Event()
-    with ThreadPoolExecutor(1) as pool:
-        scraping = pool.submit(keep_scraping)
-        try:
-            yield
-        finally:
-            done.set()
-        scraping.result()
+def _uncounted() -> Iterator[tailrace.EmbeddedBroker]:
+    with mock.patch.dict(os.environ, PYTHONPATH=str(Path(__file__).with_name("uncounted"))):
+        running = broker()
+    with running, connected(running.url) as socket:
+        yield running
+        reports = call(socket, wire.GetReports())
+        if not isinstance(reports, wire.Reports) or reports.front or any(reports.workers):
+            raise trials.MiscountError("the broker without metrics has posted some")
 
 
 def _metrics(scale: float) -> Iterator[Sample]:
-    count, port = int(4e6 * scale), servers.free_port()
-    with broker(metrics_listen=f"127.0.0.1:{port}") as watched, broker() as plain:
-        for _ in range(_PAIRS):
-            for name, url in (("scraped", watched.url), ("no endpoint", plain.url)):
-                with trials.scratch_topic(url) as topic:
-                    touch_memory(GIB * scale)
-                    with _scraped(port) if name == "scraped" else contextlib.nullcontext():
-                        rate = trials.send_many(url, topic, count, SIZE)
-                yield name, rate / 1e6
+    port = servers.free_port()
+    with (
+        broker(metrics_listen=f"127.0.0.1:{port}") as watched,
+        _uncounted() as bare,
+        _uncounted() as other,
+        turn_taker(watched.url, scale) as ours,
+        turn_taker(bare.url, scale) as peer,
+        turn_taker(other.url, scale) as control,
+    ):
+
+        def scraped() -> int:
+            """That many turns take about a second."""
+            scraping = None if next(turns) % _TURNS_PER_SCRAPE else pool.submit(scrape, port)
+            records = ours()
+            if scraping:
+                scraping.result()
+            return records
+
+        turns = itertools.count()
+        with ThreadPoolExecutor(1) as pool:
+            yield from in_turns({"scraped": scraped, "no metrics": peer, "control": control}, TURNS)
 
 
 @contextlib.contextmanager
@@ -88,7 +98,10 @@ def _curve(scale: float) -> Iterator[Sample]:
 SUITES = {
     "metrics": Suite(
         _metrics,
-        [Row("`send_many`, scraped every second", "M/s", "scraped", "no endpoint", at_least=0.98)],
+        [
+            Row("`send_many`, scraped every second", "M/s", "scraped", "no metrics", at_least=0.98),
+            Row("the control: no metrics either", "M/s", "control", "no metrics"),
+        ],
     ),
     "curve": Suite(
         _curve,

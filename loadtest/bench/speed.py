@@ -1,10 +1,11 @@
 """Rates and latencies of the main path. Records are 100 B unless a row says otherwise."""
 
+import contextlib
 import os
 import statistics
 import time
 import timeit
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import crc32c
 
@@ -19,11 +20,34 @@ SIZE = 100
 RELAXED = 2**62
 """As `flush_messages`: acknowledge after the write, and sync once a second."""
 _BALLOON_SECONDS = 5.0
+_TURN_SECONDS = 0.1
+TURNS = 24
 
 
 def broker(**settings: str) -> tailrace.EmbeddedBroker:
     """Set up as `tailrace serve` is."""
     return tailrace.EmbeddedBroker(pin_workers=True, **settings)
+
+
+@contextlib.contextmanager
+def turn_taker(url: str, scale: float, *, idempotent: bool = True) -> Iterator[Callable[[], int]]:
+    """Gives a contestant for `in_turns`: it calls `send_many` for 100 ms, and awaits the acks."""
+    values, sent = next(trials.value_lists(int(40_000 * min(scale, 1)), SIZE)), 0
+
+    def turn() -> int:
+        nonlocal sent
+        before, ends_at = sent, time.perf_counter() + _TURN_SECONDS * scale
+        while sent == before or time.perf_counter() < ends_at:
+            producer.send_many(topic, values)
+            sent += len(values)
+        producer.flush()
+        return sent - before
+
+    with trials.scratch_topic(url) as topic:
+        with tailrace.Producer(url, idempotent=idempotent) as producer:
+            turn()
+            yield turn
+        trials.check_count("produce", trials.stored(url, topic), sent)
 
 
 def _bulk(scale: float) -> Iterator[Sample]:

@@ -1,6 +1,9 @@
 """Whether the storage engine's costs grow with the length of a log or the number of partitions."""
 
 import contextlib
+import functools
+import math
+import mmap
 import random
 import signal
 import subprocess
@@ -17,19 +20,23 @@ import zmq
 import tailrace
 from loadtest import servers
 from loadtest.bench.footprint import own_megabytes
-from loadtest.bench.harness import Row, Sample, Suite, touch_memory
-from loadtest.bench.speed import RELAXED, SIZE, broker
+from loadtest.bench.harness import Row, Sample, Suite, broker_processes, in_turns, touch_memory
+from loadtest.bench.speed import RELAXED, SIZE, TURNS, broker
 from tailrace import _wire as wire
 from tailrace._limits import GIB, KIB, MIB
 from tailrace._records.builder import BatchBuilder
+from tailrace._records.crc import crc32c
 from tuning import trials
 
+_Logs = dict[str, tuple[tailrace.EmbeddedBroker, int]]
+
 _REPEATS = 5
+_READS_PER_TURN = 30
 _SMALL_BATCH_RECORDS = 10
 
 
 @contextlib.contextmanager
-def _connected(url: str) -> Iterator["zmq.Socket[bytes]"]:
+def connected(url: str) -> Iterator["zmq.Socket[bytes]"]:
     """Bare requests, for shapes that the Python clients would not make."""
     with zmq.Context() as context, context.socket(zmq.DEALER) as socket:
         socket.linger, socket.rcvtimeo = 0, 120_000
@@ -37,26 +44,43 @@ def _connected(url: str) -> Iterator["zmq.Socket[bytes]"]:
         yield socket
 
 
-def _call(
-    socket: "zmq.Socket[bytes]", request: wire.Request, *payloads: wire.Payload
-) -> wire.Reply:
+def call(socket: "zmq.Socket[bytes]", request: wire.Request, *payloads: wire.Payload) -> wire.Reply:
     socket.send_multipart([wire.encode_header(1, request), *payloads])
     reply: wire.Reply = wire.decode_reply(socket.recv_multipart(copy=False)[0].buffer)[1]
     return reply
 
 
-def _random_reads(url: str, topic: str, records: int, count: int, max_bytes: int) -> float:
-    """Fetches a second, each from a random offset."""
-    offsets = [random.randrange(records) for _ in range(count)]
-    with _connected(url) as socket:
-        started = time.perf_counter()
-        for offset in offsets:
-            reply = _call(
-                socket, wire.Fetch([wire.ReadPart(topic, 0, offset=offset)], max_bytes, 0, "batch")
-            )
-            found = isinstance(reply, wire.Fetched) and reply.parts[0].next_offset > offset
-            trials.check_count("fetch", found, 1)
-        return count / (time.perf_counter() - started)
+def _random_reads(socket: "zmq.Socket[bytes]", records: int, max_bytes: int) -> int:
+    """Some fetches, each from a random offset."""
+    for offset in random.choices(range(records), k=_READS_PER_TURN):
+        part = wire.ReadPart("t", 0, offset=offset)
+        reply = call(socket, wire.Fetch([part], max_bytes, 0, "batch"))
+        found = isinstance(reply, wire.Fetched) and reply.parts[0].next_offset > offset
+        trials.check_count("fetch", found, 1)
+    return _READS_PER_TURN
+
+
+def _cached_reads(logs: _Logs, scale: float) -> Iterator[Sample]:
+    """The logs are read once, and kept mapped: a host may empty the page cache unasked, and a
+    virtual machine charges for the first look at a page that its disk has filled.
+    """
+    contestants, processes = {}, []
+    with contextlib.ExitStack() as stack:
+        for name, (running, records) in logs.items():
+            for path in running.data_directory.glob("topics/t/0/*.*"):
+                if path.stat().st_size:
+                    with path.open("rb") as file:
+                        flags = mmap.MAP_SHARED | mmap.MAP_POPULATE
+                        mapped = mmap.mmap(file.fileno(), 0, flags, mmap.PROT_READ)
+                    crc32c(stack.enter_context(mapped))
+            socket = stack.enter_context(connected(running.url))
+            for title, size in ((f"read {name}", 1), (f"1 MiB of {name}", MIB)):
+                contestants[title] = functools.partial(_random_reads, socket, records, size)
+            processes += broker_processes(running.pid)
+        before = sum(each.io_counters().read_bytes for each in processes)
+        for _ in range(_REPEATS):
+            yield from in_turns(contestants, math.ceil(TURNS * scale), unit=1)
+        yield "disk", (sum(each.io_counters().read_bytes for each in processes) - before) / 1e6
 
 
 def _long_logs(scale: float) -> Iterator[Sample]:
@@ -66,14 +90,8 @@ def _long_logs(scale: float) -> Iterator[Sample]:
             with tailrace.Admin(running.url) as admin:
                 admin.create_topic("t")
             trials.send_many(running.url, "t", records, 1000)
+        yield from _cached_reads(logs, scale)
         for _ in range(_REPEATS if scale >= 1 else 1):
-            for name, (running, records) in logs.items():
-                fetches = 10 + int(600 * scale)
-                yield f"read {name}", _random_reads(running.url, "t", records, fetches, 1)
-                yield (
-                    f"1 MiB of {name}",
-                    _random_reads(running.url, "t", records, fetches // 2, MIB),
-                )
             for name, (running, _) in logs.items():
                 touch_memory(GIB * scale / 2)
                 yield (
@@ -94,10 +112,10 @@ def _small_batches(url: str, topic: str, partitions: int, batches: int, rounds: 
         [wire.ProducePart(topic, n % partitions) for n in range(batches)], "batch"
     )
     before = trials.stored(url, topic)
-    with _connected(url) as socket:
+    with connected(url) as socket:
         started = time.perf_counter()
         for _ in range(rounds):
-            _call(socket, request, *[batch] * batches)
+            call(socket, request, *[batch] * batches)
         seconds = time.perf_counter() - started
     records = rounds * batches * _SMALL_BATCH_RECORDS
     trials.check_count("produce", trials.stored(url, topic) - before, records)
@@ -192,6 +210,7 @@ SUITES = {
                 at_least=0.9,
             ),
             Row("the same, fetching 1 MiB", "/s", "1 MiB of 10 GB", "1 MiB of 1 GB"),
+            Row("the same: read from the disk meanwhile", "MB", "disk", at_most=10),
             Row("Restart after SIGKILL", "s", "restart 10 GB", "restart 1 GB", at_most=1.5),
         ],
         rounds=1,
