@@ -18,7 +18,8 @@ Submit = Callable[[Account, int, link.Request, list[memoryview]], None]
 
 _MAX_FRAME_BYTES = 2 * MAX_RECORD_BYTES
 """ZeroMQ hangs up past this, without a reply. It is above our limits, so those give errors."""
-_RECEIVE_QUEUE_MESSAGES = 16
+_RECEIVE_QUEUE_MESSAGES = 4
+"""For each client. Under a flood, every further one takes 10 MB for a thousand clients."""
 _SEND_QUEUE_MESSAGES = 1024
 _TRACKED_BYTES = 16 * KIB
 """A reply of this size is counted until it has left. The send queue bounds the smaller ones."""
