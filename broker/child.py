@@ -1,4 +1,4 @@
-"""One of the supervisor's children: a router or a worker, across its restarts."""
+"""One of the supervisor's children: a front or a worker, across its restarts."""
 
 import contextlib
 import logging
@@ -12,13 +12,14 @@ from broker.vitals import STALLED_SECONDS, Vitals
 from tailrace._launch import launch
 from tailrace._limits import MIB
 from tailrace._values import ProcessState, WorkerInfo
-from workers.api.board import ROUTER_SLOT, Board, slot_of
-from workers.api.control import SHOW_STACKS, Config, Control, ControlSocket
+from workers.api.board import GATEWAY_SLOT, ROUTER_SLOT, Board, slot_of
+from workers.api.control import SHOW_STACKS, Config, Control, ControlSocket, FrontName
 
 _STEADY_SECONDS = 10.0
 """A child that served this long is restarted at once. Each quicker death doubles the pause."""
 _CRASHING_DEATHS = 3
 _LONGEST_PAUSE_SECONDS = 5.0
+_FRONTS = {"router": ("broker.router", ROUTER_SLOT), "gateway": ("broker.kafka", GATEWAY_SLOT)}
 _FRONT_MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(4 * MIB), "MALLOC_TRIM_THRESHOLD_": str(32 * MIB)}
 """A front allocates each message. By default glibc gives that memory back at once, and to fault
 it in again took a quarter of the router's CPU."""
@@ -26,20 +27,23 @@ _log = logging.getLogger(__name__)
 
 
 class Child:
-    """Without `worker`, the router."""
+    """Is given a front's name, or a worker's number."""
 
-    def __init__(self, worker: int | None = None, cpu: int | None = None) -> None:
-        self.role = "router" if worker is None else f"worker {worker}"
-        self.index = worker or 0
+    def __init__(self, which: FrontName | int, cpu: int | None = None) -> None:
+        if isinstance(which, int):
+            self.role, self.index = f"worker {which}", which
+            self._module, self._slot = "workers", slot_of(which)
+        else:
+            self.role, self.index = which, 0
+            self._module, self._slot = _FRONTS[which]
+        self.front = None if isinstance(which, int) else which
         self.cpu = cpu
         self.process: subprocess.Popen[bytes] | None = None
         self.control: ControlSocket | None = None
         self.restarts = 0
         self.start_at = 0.0
         """While it is down: when it is to be started."""
-        self._module = "broker.router" if worker is None else "workers"
-        self._variables = _FRONT_MALLOC if worker is None else {}
-        self._slot = ROUTER_SLOT if worker is None else slot_of(worker)
+        self._variables = _FRONT_MALLOC if self.front else {}
         self._vitals: Vitals | None = None
         self._ready_at = math.inf
         self._quick_deaths = 0

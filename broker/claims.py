@@ -24,6 +24,7 @@ from tailrace import (
 from tailrace._client.sockets import check_url
 from workers import catalog, durable
 from workers.api.data_directory import DataDirectory
+from workers.api.setting_kinds import WILDCARDS, split_address
 from workers.api.settings import BrokerSettings
 from workers.tier.ledger import Ledger
 from workers.wal.replay import replay
@@ -79,6 +80,9 @@ def check_cluster(settings: BrokerSettings) -> None:
         check_url(url)
     except InvalidArgumentError as cause:
         raise InvalidSettingError(f"advertise: {cause}") from None
+    called = settings.kafka_listen and (settings.kafka_advertise or settings.kafka_listen)
+    if called and split_address(called)[0] in WILDCARDS:
+        raise InvalidSettingError(f"no client can call {called}; set kafka_advertise to HOST:PORT")
     if bool(settings.cluster_etcd_cert_file) != bool(settings.cluster_etcd_key_file):
         raise InvalidSettingError(
             "set cluster_etcd_cert_file and cluster_etcd_key_file, or neither"
@@ -155,6 +159,19 @@ def check_address(url: str) -> None:
             raise address_in_use(url)
         if os.path.isfile(path):
             raise StartupError(f"cannot listen on {url}: it would replace that file")
+
+
+def claim_kafka_address(address: str) -> socket.socket:
+    """The supervisor keeps this socket, so clients queue there while the gateway starts."""
+    host, port = split_address(address)
+    family, deadline = socket.AF_INET6 if ":" in host else socket.AF_INET, time.monotonic() + 1
+    while True:
+        try:
+            return socket.create_server((host, port), family=family, backlog=socket.SOMAXCONN)
+        except OSError as cause:  # The gateway of a broker that was killed may be the last to go.
+            if cause.errno != errno.EADDRINUSE or time.monotonic() > deadline:
+                raise StartupError(f"kafka_listen: cannot listen on {address}: {cause}") from None
+        time.sleep(0.02)
 
 
 def address_in_use(url: str) -> StartupError:

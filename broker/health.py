@@ -10,8 +10,7 @@ _SUPERVISOR_STALLED_SECONDS = 10.0
 class Health:
     """The supervisor keeps it up to date. Any thread may read it."""
 
-    def __init__(self, router: Child, workers: list[Child]) -> None:
-        self.children = [*workers, router]
+    def __init__(self, fronts: list[Child], workers: list[Child]) -> None:
         self.serving = False
         """It has been ready once."""
         self.stopping = False
@@ -19,8 +18,12 @@ class Health:
         """The last reload failed, so an older one is in force."""
         self.checked_at = time.monotonic()
         """When the supervisor last made progress."""
-        self._router = router
+        self._fronts = fronts
         self._workers = workers
+
+    @property
+    def children(self) -> list[Child]:
+        return [*self._workers, *self._fronts]
 
     def _troubles(self) -> str:
         states = ((child.role, child.state) for child in self.children)
@@ -35,7 +38,8 @@ class Health:
             return "the supervisor is stalled"
         stalled = any(child.state == "stalled" for child in self.children)
         all_crash = all(worker.state == "crashing" for worker in self._workers)
-        return self._troubles() if stalled or all_crash or self._router.state == "crashing" else ""
+        unreachable = any(front.state == "crashing" for front in self._fronts)
+        return self._troubles() if stalled or all_crash or unreachable else ""
 
     def why_not_ready(self) -> str:
         """Empty while every partition is served."""

@@ -16,7 +16,9 @@ from pathlib import Path
 import msgspec
 
 from broker.front.keyring import Keyring
+from broker.front.passwords import Verifier
 from broker.front.rights import Grant
+from broker.kafka import tls
 from broker.settings import read_text
 from tailrace import InvalidArgumentError, InvalidSettingError
 from tailrace._client.keys import is_key, read_pair
@@ -46,6 +48,16 @@ def check_exposure(settings: BrokerSettings) -> None:
                 "(see 'tailrace keys'), or set insecure to let in whoever can reach it"
             )
         _log.warning("insecure: whoever can reach %s may read, write and delete all data", url)
+    encrypted = tls.load_context(settings)
+    address = settings.kafka_listen
+    if address and not (_is_local(address) or (encrypted and settings.allow_list_file)):
+        if not settings.insecure:
+            raise InvalidSettingError(
+                f"kafka_listen: {address} is not a loopback address. Set kafka_tls_cert_file, "
+                "kafka_tls_key_file and an allow-list (see 'tailrace keys'), or set insecure"
+            )
+        risk = "passwords and records" if settings.allow_list_file else "and change all data"
+        _log.warning("insecure: whoever can reach %s, or listen in, may read %s", address, risk)
     address = settings.metrics_listen
     if address and not (_is_local(address) or settings.metrics_insecure):
         raise InvalidSettingError(
@@ -85,10 +97,14 @@ def _entries(tree: dict[str, object]) -> Iterator[tuple[str, Grant]]:
             raise ValueError(f"entry {name!r} has a key twice, spelled in two ways")
         try:
             grant = msgspec.convert(entry, Grant)
-        except msgspec.ValidationError as cause:
+            verifiers = list(map(Verifier.parse, grant.scram))
+        except ValueError as cause:
             raise ValueError(f"entry {name!r}: {cause}") from None
-        if not is_key(grant.public_key.encode()):
+        if grant.public_key is None:
+            if not verifiers:
+                raise ValueError(f"entry {name!r} needs a public_key, or scram")
+        elif not is_key(grant.public_key.encode()):
             raise ValueError(f"entry {name!r}: public_key is not 40 characters of Z85")
-        if names.setdefault(grant.public_key, name) != name:
+        elif names.setdefault(grant.public_key, name) != name:
             raise ValueError(f"entries {names[grant.public_key]!r} and {name!r} have the same key")
         yield name, grant

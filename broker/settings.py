@@ -27,6 +27,7 @@ Pairs = Iterable[tuple[str, object]]
 _PREFIX = "TAILRACE_"
 _CLIENT_VARIABLES = {"TAILRACE_URL", "TAILRACE_KEY_FILE", "TAILRACE_BROKER_KEY_FILE"}
 _PATHS = {"data_directory", "log_directory", "secret_key_file", "allow_list_file"}
+_PATHS |= {"kafka_tls_cert_file", "kafka_tls_key_file"}
 _PATHS |= {f"cluster_etcd_{name}_file" for name in ("ca", "cert", "key")}
 _MAX_FILE_BYTES = MIB
 _KINDS: dict[str, Kind] = {

@@ -29,6 +29,9 @@ _PACKAGES = {
     "redis-benchmark": _Package("conda-forge", "redis-server"),
     "etcd": _Package("conda-forge", "etcd"),
     "ip": _Package("debian", "iproute2"),
+    "kcat": _Package("conda-forge", "kafkacat"),
+    "node": _Package("conda-forge", "nodejs"),
+    "npm": _Package("conda-forge", "nodejs"),
     "openssl": _Package("debian", "openssl"),
     "minio": _Package("conda-forge", "minio-server"),
     "nats-server": _Package("debian", "nats-server"),
@@ -81,6 +84,24 @@ def find(program: str) -> str:
         return path
     installer = "conda install -c conda-forge" if package.source == "conda-forge" else "apt install"
     raise MissingServerError(f"{program} is missing{reason}; run: {installer} {package.name}")
+
+
+def node_modules(package: str) -> str:
+    """Install `NAME@VERSION` from npm unless it is there, and return the folder for NODE_PATH."""
+    npm, target = find("npm"), _HOME / package
+    with (_HOME / "npm.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (target / "package.json").exists():
+            command = [npm, "install", "--ignore-scripts", "--prefix", str(target), package]
+            path = os.pathsep.join((os.path.dirname(npm), os.environ.get("PATH", "")))
+            subprocess.run(
+                command,
+                env={**os.environ, "PATH": path},
+                check=True,
+                capture_output=True,
+                timeout=_INSTALL_SECONDS,
+            )
+    return str(target / "node_modules")
 
 
 def free_port() -> int:

@@ -45,7 +45,7 @@ class EmbeddedBroker:
             raise InvalidSettingError(f"data_directory must be a path, not {data_directory!r}")
         self.data_directory = Path(data_directory).absolute()
         self._settings = {**settings, "data_directory": self.data_directory}
-        self._closed = False
+        self._closed = self._kafka_used = False
         try:
             self._start()
         except BaseException:
@@ -56,6 +56,18 @@ class EmbeddedBroker:
     def pid(self) -> int:
         """The supervisor's process id."""
         return self._process.pid
+
+    @property
+    def bootstrap_servers(self) -> str:
+        """For Kafka's clients. The gateway starts when this is first read, or a client connects."""
+        if self._closed:
+            raise ClosedError("the broker is closed")
+        if self._kafka_address is None:
+            raise InvalidSettingError("this broker was made with kafka_listen=None")
+        if not self._kafka_used:
+            _await_gateway(self._kafka_address)
+            self._kafka_used = True
+        return self._kafka_address
 
     def _start(self) -> None:
         try:
@@ -75,13 +87,16 @@ class EmbeddedBroker:
                 )
             self._stop = weakref.finalize(self, _stop, self._process, os.getpid())
             try:
-                self.url = self._settings["listen"] = _read_url(ours)
+                self.url, self._kafka_address = _read_addresses(ours)
+                self._settings |= {"listen": self.url, "kafka_listen": self._kafka_address}
+                if self._kafka_used and self._kafka_address:
+                    _await_gateway(self._kafka_address)
             except BaseException:
                 self._stop()
                 raise
 
     def restart(self, *, kill: bool = False) -> None:
-        """Stop and start again, on the same URL. With `kill`, stop every process by SIGKILL."""
+        """Stop and start again, on the same addresses. With `kill`, stop it all by SIGKILL."""
         if self._closed:
             raise ClosedError("the broker is closed")
         if kill and self._process.poll() is None:
@@ -102,7 +117,7 @@ class EmbeddedBroker:
         self.close()
 
 
-def _read_url(status: socket.socket) -> str:
+def _read_addresses(status: socket.socket) -> tuple[str, str | None]:
     status.settimeout(_START_SECONDS)
     try:
         message = status.recv(_MAX_STATUS_BYTES)
@@ -110,10 +125,23 @@ def _read_url(status: socket.socket) -> str:
         raise StartupError(f"the broker did not start: {cause}") from None
     if not message:
         raise StartupError("the broker ended while it started; standard error says why")
-    outcome = msgspec.json.decode(message, type=str | Error)
+    outcome: tuple[str, str | None] | Error
+    outcome = msgspec.json.decode(message, type=tuple[str, str | None] | Error)
     if isinstance(outcome, Error):
         raise outcome.exception()
-    return str(outcome)
+    return outcome
+
+
+def _await_gateway(address: str) -> None:
+    """It hangs up on a client that has nothing to say, once it is there to hear that."""
+    host, _, port = address.rpartition(":")
+    try:
+        with socket.create_connection((host.strip("[]"), int(port)), _START_SECONDS) as client:
+            client.shutdown(socket.SHUT_WR)
+            while client.recv(_MAX_STATUS_BYTES):
+                pass
+    except OSError as cause:
+        raise StartupError(f"the Kafka gateway did not start: {cause}") from None
 
 
 def _remove(folder: str, parent_pid: int) -> None:

@@ -8,7 +8,7 @@ from tailrace._values import Gap
 class TailraceError(Exception):
     """The base of every Tailrace error."""
 
-    code: ClassVar[str] = ""
+    code: str = ""
     """The stable name of this error on the wire. Empty if it never leaves its process."""
 
     retriable: ClassVar[bool] = False

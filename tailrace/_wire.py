@@ -52,7 +52,7 @@ class Error(Body, tag="error"):
 
     def exception(self) -> TailraceError:
         error = _errors.BY_CODE.get(self.code, TailraceError)(self.message)
-        error.maybe_written = self.maybe_written
+        error.code, error.maybe_written = self.code, self.maybe_written
         return error
 
 
@@ -217,6 +217,8 @@ class PartOffsets(Struct):
     error: Error | None = None
     epoch: int = 0
     """Of the last record. It may go with any offset up to the end, in a fetch or a commit."""
+    timestamp_ms: int | None = None
+    """Of the record that a lookup by time has found, unless that is lost."""
 
 
 class Offsets(Body, tag="offsets"):

@@ -15,6 +15,7 @@ from tailrace._limits import MAX_PARTITIONS, MAX_TOPICS, format_bytes
 from tailrace._values import SettingValue
 from workers import durable
 from workers.api.data_directory import FORMAT_VERSION, DataDirectory
+from workers.api.kafka import TryAlter, TryCreate
 from workers.api.setting_kinds import kinds_of, parse_settings
 from workers.api.settings import BrokerSettings
 from workers.api.topics import BROKER_NAMES, Catalog, Topic, TopicSettings
@@ -69,6 +70,8 @@ def changed(
     _check_limits(topics, topics[name])
     _check_replicas(old, topics[name], broker, nodes)
     check_against(topics, broker)
+    if isinstance(request, TryCreate | TryAlter):
+        return catalog
     return msgspec.structs.replace(catalog, version=version, topics=topics)
 
 

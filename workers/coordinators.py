@@ -8,6 +8,7 @@ from typing import Any, TypeVar, cast
 from tailrace import _wire as wire
 from tailrace._errors import BrokerUnavailableError, TailraceError
 from tailrace._values import TransactionDescription
+from workers.api import kafka
 from workers.api.link import Inquire, Relayed, Reply
 from workers.api.topics import COORDINATORS, GROUPS, INTERNAL, TRANSACTIONS, Topic, coordinator_for
 from workers.coordination.peers import Peers
@@ -109,7 +110,7 @@ class Coordinators:
             self._deaf_seconds += max(0.0, time.monotonic() - slept_at - listened)
 
     async def answer(
-        self, request: wire.CoordinatorRequest | wire.ListRequest | Inquire | Relayed
+        self, request: kafka.CoordinatorRequest | wire.ListRequest | Inquire | Relayed
     ) -> Reply:
         if isinstance(request, Relayed):
             return await self._answer_here(request.request, (request.topic, request.partition))
@@ -127,20 +128,20 @@ class Coordinators:
         return wire.Groups(found) if name == GROUPS.name else wire.Transactions(found)
 
     async def _answer(
-        self, request: wire.CoordinatorRequest | wire.ListRequest, place: tuple[str, int]
+        self, request: kafka.CoordinatorRequest | wire.ListRequest, place: tuple[str, int]
     ) -> Reply:
         if self._owned.is_here(*place):
             return await self._answer_here(request, place)
         return cast(Reply, await self.peers.call(Relayed(request, *place), wire.Body))
 
     async def _answer_here(
-        self, request: wire.CoordinatorRequest | wire.ListRequest | Inquire, place: tuple[str, int]
+        self, request: kafka.CoordinatorRequest | wire.ListRequest | Inquire, place: tuple[str, int]
     ) -> Reply:
         if isinstance(request, wire.ListGroups):
             return wire.Groups(list(self._host(self._groups, place).coordinator.names()))
         if isinstance(request, wire.ListTransactions):
             return wire.Transactions(self._host(self._transactions, place).unended())
-        if isinstance(request, wire.GroupRequest):
+        if isinstance(request, kafka.GroupRequest):
             return await self._host(self._groups, place).answer(request)
         return await self._host(self._transactions, place).answer(request)
 

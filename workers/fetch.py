@@ -7,9 +7,11 @@ from collections.abc import Awaitable, Callable
 from tailrace import _wire as wire
 from tailrace._errors import TailraceError
 from tailrace._limits import MAX_FETCH_BYTES
+from tailrace._records import layout, markers
 from tailrace._records.compression import Inflater
 from tailrace._records.unpacker import Unpacker
 from workers.api.extents import Extent
+from workers.api.kafka import FetchAll, FetchedAll, Range
 from workers.partitions.base import Partition, Read
 from workers.partitions.owned import OwnedPartitions
 from workers.tier.cache import NotCachedError
@@ -24,6 +26,11 @@ _LOADS_PER_FETCH = 4
 
 def _failed(asked: wire.FetchPart, error: TailraceError) -> wire.FetchedPart:
     return wire.FetchedPart(asked.topic, asked.partition, error=wire.Error.of(error))
+
+
+def _only_empty(batches: memoryview) -> bool:
+    """KafkaJS would ask for such a run for ever. Every client steps over a marker at its end."""
+    return bool(batches) and not any(header.records for header, _ in layout.split(batches))
 
 
 class PendingFetch:
@@ -67,14 +74,23 @@ class PendingFetch:
                 last_try = self._due
                 parts, payloads = await self._read()
                 if parts or (last_try and not self._awaited):
-                    return wire.Fetched(parts), payloads
+                    return self._reply(parts), payloads
                 if (
                     self._awaited and self._hurried
                 ):  # An empty answer would say that there is no more.
-                    return wire.Fetched(self._awaited), [memoryview(b"")] * len(self._awaited)
+                    return self._reply(self._awaited), [memoryview(b"")] * len(self._awaited)
                 if self._awaited and not patience:
                     stack.callback((patience := later(_BUCKET_SECONDS, self.hurry)).cancel)
                 await self._woken.wait()
+
+    def _reply(self, parts: list[wire.FetchedPart]) -> wire.Fetched:
+        if not isinstance(self._request, FetchAll):
+            return wire.Fetched(parts)
+        ranges = [
+            Range(p.topic.name, p.number, p.start_offset, p.stable_offset, p.released_offset)
+            for p in self._watched
+        ]
+        return FetchedAll(parts, ranges=ranges)
 
     def _unwatch(self) -> None:
         for partition in self._watched:
@@ -84,10 +100,11 @@ class PendingFetch:
         parts: list[wire.FetchedPart] = []
         payloads: Payloads = []
         budget = max(1, min(self._request.max_bytes, MAX_FETCH_BYTES))
+        share = self._request.partition_bytes if isinstance(self._request, FetchAll) else budget
         self._awaited, colds = [], []
         for asked in self._request.parts:
             try:
-                found = await self._read_part(asked, budget)
+                found = await self._read_part(asked, max(1, min(share, budget)))
             except NotCachedError as cold:  # The other parts do not wait for it.
                 if len(self._awaited) < _LOADS_PER_FETCH:
                     self._awaited.append(_failed(asked, cold))
@@ -122,6 +139,9 @@ class PendingFetch:
             return None
         if self._request.format == "records" and read.batches:
             payload = self._unpack(asked, read, max_bytes)
+        elif isinstance(self._request, FetchAll) and _only_empty(read.batches):
+            payload = markers.marker(0, 0, commit=True)
+            layout.stamp(payload, read.part.next_offset - 1, layout.NULL)
         else:
             payload = read.shareable
         if not deleted:

@@ -90,11 +90,11 @@ class Reporter:
                 if rows > _MAX_GROUP_ROWS:
                     report.omitted_groups += 1
                     continue
-                group, known = coordinator.groups.get(name), self._owned.catalog.topics
-                ids = [known[each].id for each in group.topics() if each in known] if group else []
+                (members, topics), known = coordinator.census(name), self._owned.catalog.topics
+                ids = [known[each].id for each in topics if each in known]
                 committed = coordinator.offsets.committed.get(name, {}).items()
                 offsets = [(slot[2], slot[1], value.offset) for slot, (value, _) in committed]
-                report.groups[name] = GroupReport(len(group.members) if group else 0, ids, offsets)
+                report.groups[name] = GroupReport(members, ids, offsets)
                 rows += 1 + len(ids) + len(offsets)
                 await pacer.breathe()
         return rows

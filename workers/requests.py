@@ -13,10 +13,10 @@ from tailrace._limits import MIB
 from tailrace._records.compression import Inflater
 from workers import catalog
 from workers.admission import Admission
+from workers.api import kafka
 from workers.api.copies import AppendCopies, CopyRequest
 from workers.api.extents import Extent
 from workers.api.link import (
-    NO_TICKET,
     Admit,
     Body,
     Hurry,
@@ -44,14 +44,17 @@ _MAX_BACKLOG_BYTES = 4 * MIB
 """Past this, no more is read for fetches until the front has caught up."""
 _COMPACT_WAIT_SECONDS = 1.0
 _Coordination = (
-    wire.CoordinatorRequest | wire.ListRequest | Admit | WriteMarkers | Inquire | Relayed
+    kafka.CoordinatorRequest | wire.ListRequest | Admit | WriteMarkers | Inquire | Relayed
 )
 _ForCluster = CopyRequest | ListLogs | wire.CatalogRequest | wire.ClusterRequest
 _log = logging.getLogger(__name__)
 
 
 class Requests:
-    """`on_backlog` is called when an answer has to wait for room in the ring."""
+    """`on_backlog` is called when an answer has to wait for room in the ring.
+
+    `announce` sends to every front.
+    """
 
     def __init__(
         self,
@@ -63,6 +66,7 @@ class Requests:
         settings: BrokerSettings,
         spinner: Spinner,
         on_backlog: Callable[[], None],
+        announce: Callable[[Body], None],
     ) -> None:
         self.channel = link.channel
         self._link = link
@@ -73,6 +77,7 @@ class Requests:
         self._settings = settings
         self._spinner = spinner
         self._on_backlog = on_backlog
+        self._announce = announce
         self._inflater = Inflater()
         self._admission = Admission(self._inflater)
         self._parked: dict[int, Callable[[], None]] = {}
@@ -80,7 +85,6 @@ class Requests:
         self._tasks: set[asyncio.Task[None]] = set()
         self._drained = asyncio.Event()
         self._closed = False
-        coordinators.peers.attach(self._send)
 
     def drain(self) -> None:
         """Take in all that has arrived, in order. Appends are answered by the next commit."""
@@ -97,7 +101,7 @@ class Requests:
                 self._start(ticket, fetch.serve(self._room))
             elif self._cluster and isinstance(body, AppendCopies):
                 self._spinner.note_message(sum(map(len, payloads)))
-                reply = functools.partial(self._send, ticket)
+                reply = functools.partial(self.send, ticket)
                 self._cluster.append(body, cast(list[memoryview], payloads), reply)
             elif self._cluster and isinstance(body, _ForCluster):
                 payload = b"".join(cast(list[memoryview], payloads))
@@ -107,7 +111,7 @@ class Requests:
                     hurry()
             elif isinstance(body, _Coordination):
                 task = self._start(ticket, self._coordinate(body))
-                if isinstance(body.request if isinstance(body, Relayed) else body, wire.Heartbeat):
+                if isinstance(body.request if isinstance(body, Relayed) else body, kafka.Parking):
                     self._parked[ticket] = functools.partial(self._turn_away, ticket, task)
             elif isinstance(body, Reply):
                 self._coordinators.peers.settle(ticket, body)
@@ -116,13 +120,13 @@ class Requests:
             elif isinstance(body, Catalog):
                 self._owned.apply(body)
             elif isinstance(body, wire.GetInfo):
-                self._send(ticket, Usage(self._owned.log_bytes()))
+                self.send(ticket, Usage(self._owned.log_bytes()))
             else:
                 assert isinstance(body, wire.CatalogRequest)
-                self._send(ticket, self._change_catalog(body))
+                self.send(ticket, self._change_catalog(body))
         self.channel.release()
 
-    def _send(self, ticket: int, body: Body, payloads: Sequence[memoryview | Extent] = ()) -> None:
+    def send(self, ticket: int, body: Body, payloads: Sequence[memoryview | Extent] = ()) -> None:
         if self._closed:  # In a cluster, an ack can come after its front has gone.
             return
         self._link.send(ticket, body, payloads)
@@ -130,12 +134,9 @@ class Requests:
         if self.channel.backlog_bytes:
             self._on_backlog()
 
-    def announce(self, body: Body) -> None:
-        self._send(NO_TICKET, body)
-
     def _produce(self, ticket: int, request: wire.Produce, payloads: list[memoryview]) -> None:
         results = [wire.ProducedPart() for _ in request.parts]
-        waiting = len(results)
+        waiting, resumes = len(results), isinstance(request, kafka.Resume)
         self._admission.begin_request()
         self._spinner.note_message(sum(map(len, payloads)))
 
@@ -145,16 +146,18 @@ class Requests:
                 result.offset, result.error = -1, wire.Error.of(error)
             waiting -= 1
             if not waiting:
-                self._send(ticket, wire.Produced(results))
+                self.send(ticket, wire.Produced(results))
 
         for part, payload, result in zip(request.parts, payloads, results, strict=True):
             try:
                 partition = self._owned.get(part)
-                admitted = self._admission.admit(
+                batch, header = self._admission.admit(
                     payload, request.format, part.topic, partition.settings
                 )
                 before = partition.written_offset
-                result.offset = partition.append(*admitted, part.oldest)
+                header = partition.producers.unalias(batch, header)
+                begins = resumes and not partition.producers.has_sequence(header.producer_id)
+                result.offset = partition.append(batch, header, part.oldest or begins)
             except TailraceError as error:
                 settle(result, error)
             else:
@@ -174,7 +177,7 @@ class Requests:
 
     def _turn_away(self, ticket: int, task: asyncio.Task[None]) -> None:
         task.cancel()
-        self._send(ticket, wire.Error.of(BrokerUnavailableError("the broker is stopping")))
+        self.send(ticket, wire.Error.of(BrokerUnavailableError("the broker is stopping")))
 
     async def _offsets(self, request: wire.OffsetsRequest) -> tuple[wire.Offsets, Payloads]:
         results, pacer = [], Pacer()
@@ -193,6 +196,8 @@ class Requests:
                     offset = part.before_offset
                 found = partition.describe()
                 found.offset = offset
+                if isinstance(part, wire.OffsetsPart) and offset is not None:
+                    found.timestamp_ms = await partition.timestamp_of(offset, self._inflater)
             except TailraceError as error:
                 found = wire.PartOffsets(error=wire.Error.of(error))
             results.append(found)
@@ -208,7 +213,7 @@ class Requests:
                 folders = self._owned.store.folders
                 folders.save_document(folders.directory.catalog, changed)
                 self._owned.apply(changed)
-                self.announce(changed)
+                self._announce(changed)
         except TailraceError as error:
             return wire.Error.of(error)
         except OSError as cause:
@@ -225,10 +230,10 @@ class Requests:
     ) -> asyncio.Task[None]:
         async def answer() -> None:
             try:
-                self._send(ticket, *await work)
+                self.send(ticket, *await work)
             except Exception:  # noqa: BLE001 (it was outside a round, so the logs are whole)
                 _log.exception("a request failed")
-                self._send(ticket, wire.Error.of(InternalError("the broker's log has the cause")))
+                self.send(ticket, wire.Error.of(InternalError("the broker's log has the cause")))
             finally:
                 self._parked.pop(ticket, None)
 
@@ -242,7 +247,4 @@ class Requests:
         self._closed = True
         for task in self._tasks:
             task.cancel()
-        self._coordinators.peers.detach()
-        if self._cluster:
-            self._cluster.detach()
         self.channel.close()

@@ -7,13 +7,22 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
+from ringbuf.channel import Channel
 from ringbuf.layout import Descriptors
 from ringbuf.spin import Spinner
 from workers import catalog
 from workers.api.board import Board, slot_of
-from workers.api.control import Attach, Config, ControlSocket, Ready, finish_loading
+from workers.api.control import (
+    Attach,
+    Config,
+    ControlSocket,
+    Detach,
+    FrontName,
+    Ready,
+    finish_loading,
+)
 from workers.api.data_directory import DataDirectory
-from workers.api.link import WORKER_SIDE, Link
+from workers.api.link import NO_TICKET, WORKER_SIDE, Body, Link
 from workers.coordination.peers import Peers
 from workers.coordinators import Coordinators
 from workers.partitions.owned import OwnedPartitions
@@ -62,7 +71,7 @@ class Worker:
             self._tiering,
             cluster,
         )
-        self._front: Requests | None = None
+        self._fronts: dict[FrontName, Requests] = {}
         self._spinner = Spinner()
         self._next_turn: asyncio.Handle | None = None
         self._stop = asyncio.Event()
@@ -86,7 +95,8 @@ class Worker:
             chore.cancel()
         await asyncio.wait(chores)
         self._round()
-        self._detach()
+        for name in list(self._fronts):
+            self._detach(name)
         synced = self._owned.close()
         if self._cluster:
             await self._cluster.stop()  # Its successors go on with the bucket.
@@ -96,46 +106,57 @@ class Worker:
 
     def _on_control(self) -> None:
         message, descriptors = self._control.receive()
-        self._detach()
         if isinstance(message, Attach):
-            link = Link(Descriptors(*descriptors), WORKER_SIDE)
-            self._front = Requests(
-                link,
-                self._owned,
-                self._upkeep.cleaner,
-                self._coordinators,
-                self._cluster,
-                self._config.settings,
-                self._spinner,
-                self._turn_soon,
-            )
-            self._loop.add_reader(link.channel.fileno(), self._on_bell)
-            if self._cluster:
-                self._cluster.attach(self._front.announce, message.url)
-            elif self._config.index == 0:
-                self._front.announce(self._owned.catalog)
-            self._turn_soon()
+            self._detach(message.front)
+            self._attach(message, Link(Descriptors(*descriptors), WORKER_SIDE))
+        elif isinstance(message, Detach) and isinstance(message.peer, str):
+            self._detach(message.peer)
         elif message is None:
             self._loop.remove_reader(self._control.fileno())
             self._stop.set()
 
-    def _detach(self) -> None:
-        if self._front:
-            self._loop.remove_reader(self._front.channel.fileno())
-            self._front.close()
-            self._front = None
+    def _attach(self, message: Attach, link: Link) -> None:
+        front = self._fronts[message.front] = Requests(
+            link,
+            self._owned,
+            self._upkeep.cleaner,
+            self._coordinators,
+            self._cluster,
+            self._config.settings,
+            self._spinner,
+            self._turn_soon,
+            self._announce,
+        )
+        self._loop.add_reader(link.channel.fileno(), self._on_bell, link.channel)
+        if message.front == "router":
+            self._coordinators.peers.attach(front.send)
+        if self._cluster:
+            self._cluster.attach(self._announce, message.url if message.front == "router" else None)
+        elif self._config.index == 0:
+            front.send(NO_TICKET, self._owned.catalog)
+        self._turn_soon()
+
+    def _detach(self, name: FrontName) -> None:
+        if front := self._fronts.pop(name, None):
+            self._loop.remove_reader(front.channel.fileno())
+            front.close()
+            if name == "router":
+                self._coordinators.peers.detach()
+
+    def _announce(self, body: Body) -> None:
+        for front in self._fronts.values():
+            front.send(NO_TICKET, body)
 
     def _round(self) -> None:
-        if self._front:
-            self._front.drain()
-            self._owned.commit()
+        for front in self._fronts.values():
+            front.drain()
+        self._owned.commit()
 
-    def _on_bell(self) -> None:
-        if self._front:
-            if not self._next_turn:
-                self._turn()
-            self._front.channel.silence()
-            self._turn_soon()
+    def _on_bell(self, channel: Channel) -> None:
+        if not self._next_turn:
+            self._turn()
+        channel.silence()
+        self._turn_soon()
 
     def _turn_soon(self) -> None:
         self._next_turn = self._next_turn or self._loop.call_soon(self._turn)
@@ -143,14 +164,14 @@ class Worker:
     def _turn(self) -> None:
         """Run a round if there is work. Then come again after the other tasks, or go to sleep."""
         self._next_turn = None
-        if self._front is None:
-            return
-        channel = self._front.channel
-        if channel.has_work():
-            self._spinner.found_work()
-            self._round()
-            self._turn_soon()
-        elif self._spinner.spin() or not channel.try_sleep():
+        fronts = self._fronts.values()
+        for front in fronts:
+            if front.channel.has_work():
+                self._spinner.found_work()
+                self._round()
+                self._turn_soon()
+                return
+        if self._spinner.spin() or not all(front.channel.try_sleep() for front in fronts):
             self._turn_soon()
 
 

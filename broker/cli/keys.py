@@ -1,7 +1,10 @@
 """`tailrace keys`."""
 
+import functools
 import os
 import re
+import secrets
+from collections.abc import Callable
 from pathlib import Path
 
 import click
@@ -12,6 +15,7 @@ from broker.cli.output import print_json, print_table, say
 from tailrace._client.keys import read_pair
 
 _NAME = re.compile(r"[A-Za-z0-9][\w.-]{0,63}", re.ASCII)
+_PASSWORD_BYTES = 16
 _RIGHTS = {
     "produce": "Topics that it may write to.",
     "consume": "Topics that it may read.",
@@ -26,16 +30,50 @@ def keys() -> None:
     """Make and list the keys of brokers and clients."""
 
 
-@click.argument("name")
-@click.option(
-    "--dir",
-    "folder",
-    type=click.Path(file_okay=False, path_type=Path),
-    default=".",
-    help="The folder to write to.",
-)
-@click.option("--monitor", is_flag=True, help="Let it run 'broker info' and 'top'.")
-def _new(name: str, folder: Path, monitor: bool, **patterns: tuple[str, ...]) -> None:
+def _for_new_entry(command: Callable[..., None]) -> Callable[..., None]:
+    """Add the name, the folder and the rights. The command gets the rights that were given."""
+
+    @click.argument("name")
+    @click.option(
+        "--dir",
+        "folder",
+        type=click.Path(file_okay=False, path_type=Path),
+        default=".",
+        help="The folder to write to.",
+    )
+    @click.option("--monitor", is_flag=True, help="Let it run 'broker info' and 'top'.")
+    @functools.wraps(command)
+    def checked(name: str, folder: Path, monitor: bool, **patterns: tuple[str, ...]) -> None:
+        if not _NAME.fullmatch(name):
+            raise click.UsageError(
+                "NAME takes up to 64 letters, digits, dots, dashes and underscores"
+            )
+        given = {right: patterns[right] for right in _RIGHTS if patterns[right]}
+        if not all(pattern.isprintable() for each in given.values() for pattern in each):
+            raise click.UsageError("a pattern has a character that cannot be printed")
+        folder.mkdir(parents=True, exist_ok=True)
+        command(name, folder, {**given, **({"monitor": True} if monitor else {})})
+
+    for right, text in reversed(_RIGHTS.items()):
+        click.option(f"--{right}", metavar="PATTERN", multiple=True, help=text)(checked)
+    return checked
+
+
+def _reserve(secret: Path, *others: Path) -> None:
+    if taken := next(filter(os.path.lexists, (secret, *others)), None):
+        raise click.ClickException(f"{taken} exists, and a key is never overwritten")
+    secret.touch(0o600, exist_ok=False)
+
+
+def _print_entry(name: str, entry: dict[str, object]) -> None:
+    # Printable text and lists of it are spelled the same in JSON and TOML.
+    lines = [f"{key} = {msgspec.json.encode(value).decode()}" for key, value in entry.items()]
+    print("", f'["{name}"]', *lines, sep="\n")
+
+
+@keys.command()
+@_for_new_entry
+def new(name: str, folder: Path, rights: dict[str, object]) -> None:
     """Write NAME.key, which is public, and NAME.key_secret.
 
     With any right, also print the key's entry for the allow-list. The broker's own key needs none.
@@ -43,32 +81,34 @@ def _new(name: str, folder: Path, monitor: bool, **patterns: tuple[str, ...]) ->
     """
     from zmq.auth import create_certificates
 
-    if not _NAME.fullmatch(name):
-        raise click.UsageError("NAME takes up to 64 letters, digits, dots, dashes and underscores")
-    given = {right: patterns[right] for right in _RIGHTS if patterns[right]}
-    if not all(pattern.isprintable() for each in given.values() for pattern in each):
-        raise click.UsageError("a pattern has a character that cannot be printed")
-    folder.mkdir(parents=True, exist_ok=True)
     public, secret = folder / f"{name}.key", folder / f"{name}.key_secret"
-    if taken := next(filter(os.path.lexists, (secret, public)), None):
-        raise click.ClickException(f"{taken} exists, and a key is never overwritten")
-    secret.touch(0o600, exist_ok=False)
+    _reserve(secret, public)
     create_certificates(folder, name)
     say(f"Wrote {secret}, for its owner alone, and the public {public}")
-    if given or monitor:
-        entry = {"public_key": read_pair(public).public.decode(), **given}
-        # Printable text and lists of it are spelled the same in JSON and TOML.
-        lines = [f"{key} = {msgspec.json.encode(value).decode()}" for key, value in entry.items()]
-        print("", f'["{name}"]', *lines, *["monitor = true"] * monitor, sep="\n")
+    if rights:
+        _print_entry(name, {"public_key": read_pair(public).public.decode(), **rights})
 
 
-new = keys.command(
-    "new",
-    params=[
-        click.Option([f"--{right}"], metavar="PATTERN", multiple=True, help=text)
-        for right, text in _RIGHTS.items()
-    ],
-)(_new)
+@keys.command()
+@_for_new_entry
+def password(name: str, folder: Path, rights: dict[str, object]) -> None:
+    """Print an entry for the allow-list, with which Kafka's clients log in as NAME.
+
+    The password is the line in NAME.password. If there is no such file, a random one is written.
+    """
+    from broker.front.passwords import DIGESTS, Verifier
+    from broker.settings import read_text
+
+    file = folder / f"{name}.password"
+    if not file.exists():
+        _reserve(file)
+        file.write_text(secrets.token_hex(_PASSWORD_BYTES) + "\n")
+        say(f"Wrote {file}, for its owner alone")
+    try:
+        (line,) = filter(None, read_text(file).splitlines())
+    except ValueError:
+        raise click.ClickException(f"{file} must have one line of UTF-8") from None
+    _print_entry(name, {"scram": [Verifier.of(line.encode(), m).text() for m in DIGESTS], **rights})
 
 
 @keys.command("list")
@@ -89,7 +129,10 @@ def list_keys(path: Path, as_json: bool) -> None:
         ]
     else:
         grants = read_allow_list(path).items()
-        found = [{"name": name, **msgspec.structs.asdict(grant)} for name, grant in grants]
+        found = [
+            {"name": name, **msgspec.structs.asdict(grant), "scram": bool(grant.scram)}
+            for name, grant in grants
+        ]
     if as_json:
         print_json(found)
     elif found:
@@ -100,4 +143,4 @@ def list_keys(path: Path, as_json: bool) -> None:
 def _cell(value: object) -> object:
     if isinstance(value, bool):
         return "yes" if value else "no"
-    return " ".join(value) if isinstance(value, tuple) else value
+    return " ".join(value) if isinstance(value, tuple) else value or ""

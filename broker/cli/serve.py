@@ -32,14 +32,17 @@ def serve(
     from broker.settings import load
     from broker.supervisor import Supervisor
     from broker.systemd import Notifier
+    from workers.api.settings import BrokerSettings
 
     flags = {"data_directory": data_dir, "listen": listen, "workers": workers}
     flags["insecure"] = "true" if insecure else None
     given = [(key, value) for key, value in flags.items() if value is not None]
     loaded = load(given + settings, os.environ, config)
 
-    def announce(url: str) -> None:
-        message = f"ready on {url}; workers: {loaded.workers}; data: {loaded.data_directory}"
+    def announce(ready: BrokerSettings) -> None:
+        kafka = f"; Kafka clients: {ready.kafka_listen}" if ready.kafka_listen else ""
+        where = ready.listen + kafka
+        message = f"ready on {where}; workers: {ready.workers}; data: {ready.data_directory}"
         logging.getLogger(__name__).info("%s", message)
         if loaded.log_directory:
             say(message)

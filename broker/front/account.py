@@ -20,7 +20,7 @@ class Account:
         self.address = address
         """What the front's transport knows the client by."""
         self.key = key
-        """The public key that it has proved to be its own."""
+        """What it has proved to be its own: a public key, or a password's `login_key`."""
         self.is_node = is_node
         """A worker, here or on another node. Those bound themselves, and have every right."""
         self.pending: dict[object, int] = {}

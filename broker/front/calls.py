@@ -7,6 +7,7 @@ from broker.front.account import Account
 from broker.front.rights import Rights
 from tailrace import _wire as wire
 from workers.api.copies import AppendCopies
+from workers.api.kafka import FetchAll, FetchedAll, Range
 from workers.api.link import Admit, Body, Logs, Reply, Usage, WriteMarkers
 
 Aligned = wire.Produce | wire.OffsetsRequest | Admit | WriteMarkers | AppendCopies
@@ -123,11 +124,14 @@ class FetchCall(Call):
         super().__init__(account, request_id)
         self._asked = request.parts
         self._parts: list[wire.FetchedPart] = []
+        self._ranges: list[Range] | None = [] if isinstance(request, FetchAll) else None
 
     def absorb(self, indexes: Sequence[int], body: Body, payloads: Sequence[memoryview]) -> None:
         if isinstance(body, wire.Fetched):
             self._parts += body.parts
             self._payloads += payloads
+            if self._ranges is not None and isinstance(body, FetchedAll):
+                self._ranges += body.ranges
             return
         assert isinstance(body, wire.Error)
         for asked in map(self._asked.__getitem__, indexes):
@@ -138,4 +142,6 @@ class FetchCall(Call):
         return bool(self._parts)
 
     def answer(self, catalog_version: int) -> Answer:
+        if self._ranges is not None:
+            return FetchedAll(self._parts, catalog_version, self._ranges), self._payloads
         return wire.Fetched(self._parts, catalog_version), self._payloads

@@ -23,13 +23,13 @@ class Directory:
         self.catalog = Catalog(version=-1)
         self.workers = [WorkerInfo(index, None, None, 0) for index in range(settings.workers)]
         self._settings = settings
-        self._standing = standing
+        self.standing = standing
 
     def locate(self, part: wire.Part, *, internal: bool = False) -> int:
         """Return the part's worker, and pin the part to the topic that has its name now."""
         if isinstance(part, Address):
             return self.owner(part.topic, part.partition)
-        if self._standing and part.topic_id > self.catalog.version:
+        if self.standing and part.topic_id > self.catalog.version:
             raise BrokerUnavailableError(f"this node has yet to hear of topic {part.topic!r}")
         if not (internal and part.topic in INTERNAL):
             self.catalog.pin(part)
@@ -48,18 +48,20 @@ class Directory:
             topics = [self._describe(self.catalog.topic(name)) for name in wanted]
         except TailraceError as error:
             return wire.Error.of(error)
-        nodes: list[tuple[int, str | None]]
-        nodes = self._standing.nodes() if self._standing else [(_THIS_NODE, None)]
+        nodes: list[tuple[int, str | None]] = [(_THIS_NODE, None)]
+        if self.standing:
+            nodes = [(node.id, node.url) for node in self.standing.live()]
         return wire.Metadata(self.catalog.version, nodes, topics)
 
+    def owners(self, topic: Topic) -> list[tuple[int, int]]:
+        """The node and the worker of each partition."""
+        if self.standing:
+            return self.standing.owners(topic)
+        first, workers = self.owner(topic.name, 0), len(self.workers)
+        return [(_THIS_NODE, (first + n) % workers) for n in range(topic.partitions)]
+
     def _describe(self, topic: Topic) -> wire.TopicMetadata:
-        workers = len(self.workers)
-        first = owner_of(topic.name, 0, workers)
-        if self._standing:
-            owners = self._standing.owners(topic)
-        else:
-            owners = [(_THIS_NODE, (first + n) % workers) for n in range(topic.partitions)]
-        settings = self._settings.settings_of(topic)
+        owners, settings = self.owners(topic), self._settings.settings_of(topic)
         return wire.TopicMetadata(
             topic.name, topic.id, owners, msgspec.structs.asdict(settings), settings.batch_bytes
         )

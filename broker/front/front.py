@@ -5,7 +5,7 @@ import itertools
 import math
 import time
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import msgspec
 
@@ -29,6 +29,7 @@ from tailrace._errors import (
 )
 from tailrace._limits import MAX_FETCH_BYTES, MAX_REQUEST_BYTES, MIB, format_bytes
 from tailrace._values import WorkerInfo
+from workers.api import kafka
 from workers.api.board import ROUTER_SLOT, Board, slot_of
 from workers.api.copies import AppendCopies, CopyRequest, Probe
 from workers.api.extents import Extent, Mappings
@@ -54,7 +55,7 @@ _MAX_BACKLOG_BYTES = 64 * MIB
 """Of requests that wait for room in the rings, shared out among the workers."""
 _MAX_QUEUED_REQUESTS = 1024
 """At one worker, beside those that it parks. They bound the wait of a light client."""
-_PARKING = (wire.Fetch, wire.Heartbeat, Relayed)
+_PARKING = wire.Fetch | kafka.Parking | Relayed
 _ABOUT_THIS_NODE = (wire.GetInfo, wire.GetReports, wire.GetCluster)
 _STRAGGLER_SECONDS = 0.05
 """How long a fetch that has news waits for its other workers."""
@@ -83,7 +84,7 @@ class _PeerAccount(Account):
 
 
 class Front:
-    """`rights` is by public key. Without it, every client may do everything."""
+    """`rights` is by `Account.key`. Without it, every client may do everything."""
 
     def __init__(
         self,
@@ -100,7 +101,7 @@ class Front:
         self._settings = settings
         self._deliver = deliver
         self._standing = Standing(settings, board) if settings.cluster_etcd else None
-        self._directory = Directory(settings, self._standing)
+        self.directory = Directory(settings, self._standing)
         self._shares: list[dict[int, _Share]] = [{} for _ in range(settings.workers)]
         """For each worker, by ticket."""
         self._queued = [0] * settings.workers
@@ -111,24 +112,33 @@ class Front:
 
     @property
     def serving(self) -> bool:
-        return len(self.links) == self._settings.workers and self._directory.catalog.version >= 0
+        return len(self.links) == self._settings.workers and self.directory.catalog.version >= 0
 
     @property
     def idle(self) -> bool:
         return not any(self._shares)
 
+    @property
+    def restful(self) -> bool:
+        """Only a worker's answer can give it something to do."""
+        return not (self._deadlines or any(x.channel.backlog_bytes for x in self.links.values()))
+
+    def is_congested(self, worker: int) -> bool:
+        backlog_bytes = self.links[worker].channel.backlog_bytes * len(self._shares)
+        return self._queued[worker] >= _MAX_QUEUED_REQUESTS or backlog_bytes > _MAX_BACKLOG_BYTES
+
     def report(self) -> FrontReport:
         for worker, each in enumerate(self._tally.links):
             each.ring_bytes = link.channel.queued_bytes() if (link := self.links.get(worker)) else 0
             each.unanswered = self._queued[worker]
-        return self._tally.report(self._directory.workers)
+        return self._tally.report(self.directory.workers)
 
     # Rights
 
     def admits(self, key: str) -> bool:
         return self._rights is None or key in self._rights
 
-    def _rights_of(self, account: Account) -> Rights | None:
+    def rights_of(self, account: Account) -> Rights | None:
         if self._rights is None or account.is_node:
             return None
         if rights := self._rights.get(account.key or ""):
@@ -161,7 +171,7 @@ class Front:
             return
         self._tally.requests[type(request)] += 1
         try:
-            rights = self._rights_of(account)
+            rights = self.rights_of(account)
             if isinstance(request, PeerRequest):
                 if not account.is_node:
                     raise NotAuthorizedError("only the cluster's nodes may ask that")
@@ -172,7 +182,7 @@ class Front:
                     self._standing.check_in_touch()
             account.check_reading()
             refused = self._draining and not isinstance(account, _PeerAccount)
-            if refused or self._directory.catalog.version < 0:
+            if refused or self.directory.catalog.version < 0:
                 raise BrokerUnavailableError("the broker is starting or stopping")
             call = self._start(account, rights, request_id, request, payloads)
         except TailraceError as error:
@@ -199,8 +209,8 @@ class Front:
             self._scatter(call, rights, request, payloads)
         elif isinstance(request, wire.GetMetadata):
             names = request.topics
-            call = LookupCall(account, request_id, lambda: self._directory.metadata(names, rights))
-            missing = set(map(topic_name, names or ())) - self._directory.catalog.topics.keys()
+            call = LookupCall(account, request_id, lambda: self.directory.metadata(names, rights))
+            missing = set(map(topic_name, names or ())) - self.directory.catalog.topics.keys()
             for name in missing if request.create and self._settings.auto_create_topics else ():
                 if not rights or rights.may_create_by_use(name):
                     self._send(call, 0, wire.CreateTopic(name))
@@ -209,7 +219,7 @@ class Front:
             posted = [self._board.read(slot_of(n)) for n in range(self._settings.workers)]
             call.absorb((), wire.Reports(self._board.read(ROUTER_SLOT), posted), ())
         elif isinstance(request, wire.GetInfo):
-            call = InfoCall(account, request_id, self._directory.info)
+            call = InfoCall(account, request_id, self.directory.info)
             for worker in self.links:
                 self._send(call, worker, request)
             self._set_deadline(call, _INFO_SECONDS)
@@ -217,10 +227,10 @@ class Front:
             call = ListCall(account, request_id, rights)
             for worker in range(self._settings.workers):
                 self._send(call, worker, request)
-        elif isinstance(request, wire.CoordinatorRequest | Inquire):
+        elif isinstance(request, kafka.CoordinatorRequest | Inquire):
             call = Call(account, request_id)
             subject = request.producer.id if isinstance(request, Inquire) else request
-            self._send(call, self._directory.owner(*coordinator_for(subject)), request)
+            self._send(call, self.directory.owner(*coordinator_for(subject)), request)
         elif isinstance(request, wire.CatalogRequest):
             call = Call(account, request_id)
             self._send(call, 0, request)
@@ -239,13 +249,13 @@ class Front:
         if self._standing is None:
             raise InvalidArgumentError("this broker is in no cluster: it has no cluster_etcd")
         if isinstance(request, Probe):
-            version = self._directory.catalog.version
+            version = self.directory.catalog.version
             call.absorb((), self._standing.vitals(self.links, sum(self._queued), version), ())
         elif isinstance(request, wire.ClusterRequest):
             self._send(call, 0, request)
         else:
             place = request if isinstance(request, Relayed) else request.to
-            self._send(call, self._directory.owner(place.topic, place.partition), request, payloads)
+            self._send(call, self.directory.owner(place.topic, place.partition), request, payloads)
 
     def _scatter(
         self,
@@ -260,7 +270,7 @@ class Front:
             try:
                 if rights and not isinstance(request, PeerRequest):
                     rights.check_part(request, part.topic)
-                worker = self._directory.locate(part, internal=internal)
+                worker = self.directory.locate(part, internal=internal)
                 by_worker.setdefault(worker, []).append(index)
             except TailraceError as error:
                 call.absorb([index], wire.Error.of(error), ())
@@ -286,18 +296,14 @@ class Front:
         try:
             if link is None:
                 raise BrokerUnavailableError(f"worker {worker} is restarting")
-            congested = (
-                self._queued[worker] >= _MAX_QUEUED_REQUESTS
-                or link.channel.backlog_bytes * len(self._shares) > _MAX_BACKLOG_BYTES
-            )
-            call.account.charge(worker, kind, cost_bytes, congested)
+            call.account.charge(worker, kind, cost_bytes, self.is_congested(worker))
         except TailraceError as error:
             call.absorb(indexes, wire.Error.of(error), ())
             return
         ticket, sent_at = next(self._tickets), time.perf_counter()
         link.send(ticket, request, payloads)
         self._shares[worker][ticket] = _Share(call, indexes, kind, cost_bytes, sent_at)
-        self._queued[worker] += kind not in _PARKING
+        self._queued[worker] += not issubclass(kind, _PARKING)
         call.tickets[ticket] = worker
 
     def _progress(self, call: Call) -> None:
@@ -306,6 +312,11 @@ class Front:
         elif call.impatient() and call in call.account.pending:
             self._hurry(call)
             self._set_deadline(call, _STRAGGLER_SECONDS)
+
+    def hurry(self, account: Account) -> None:
+        """End what is parked for a client that has gone."""
+        for call in account.pending:
+            self._hurry(cast(Call, call))
 
     def _hurry(self, call: Call) -> None:
         for ticket, worker in call.tickets.items():
@@ -317,7 +328,7 @@ class Front:
 
     def _answer(self, call: Call) -> None:
         if call.account.pending.pop(call, None) is not None:
-            reply, payloads = call.answer(self._directory.catalog.version)
+            reply, payloads = call.answer(self.directory.catalog.version)
             self._reply(call.account, call.request_id, reply, payloads)
 
     def _reply(
@@ -350,7 +361,7 @@ class Front:
     # From workers
 
     def update(self, worker: WorkerInfo) -> None:
-        self._directory.workers[worker.id] = worker
+        self.directory.workers[worker.id] = worker
 
     def attach(self, worker: WorkerInfo, link: Link) -> None:
         self.links[worker.id] = link
@@ -358,7 +369,7 @@ class Front:
         self.update(worker)
         if self._standing:  # It may have lost or found copies.
             self._standing.note_news()
-        link.send(NO_TICKET, self._directory.catalog)
+        link.send(NO_TICKET, self.directory.catalog)
 
     def detach(self, worker: WorkerInfo) -> None:
         """Take the dead worker's last answers, and fail the rest."""
@@ -388,7 +399,7 @@ class Front:
 
     def _adopt(self, catalog: Catalog) -> None:
         # Rings keep order, so each worker has this before any request that relies on it.
-        self._directory.catalog = catalog
+        self.directory.catalog = catalog
         if self._standing:
             self._standing.forget_topics()
         for worker, link in self.links.items():
@@ -401,7 +412,7 @@ class Front:
         call, indexes, kind, cost_bytes, sent_at = self._shares[worker].pop(ticket)
         del call.tickets[ticket]
         call.account.refund(worker, kind, cost_bytes)
-        self._queued[worker] -= kind not in _PARKING
+        self._queued[worker] -= not issubclass(kind, _PARKING)
         if kind is wire.Produce:
             self._tally.links[worker].acks.observe(time.perf_counter() - sent_at)
         kept: list[memoryview] = []

@@ -18,8 +18,13 @@ class Keyring(msgspec.Struct):
         return f"Keyring({list(self.grants)})"
 
     def rights(self) -> dict[str, Rights]:
-        """By public key."""
-        return {grant.public_key: Rights(name, grant) for name, grant in self.grants.items()}
+        """By public key, and by `login_key`."""
+        return {
+            key: Rights(name, grant)
+            for name, grant in self.grants.items()
+            for key in (grant.public_key, grant.login_key(name) if grant.scram else None)
+            if key
+        }
 
     @contextlib.contextmanager
     def shared(self) -> Iterator[int]:

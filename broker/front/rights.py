@@ -1,6 +1,7 @@
 """What the holder of a key may do. Every request of every front is checked here."""
 
 import fnmatch
+import hashlib
 import re
 from collections.abc import Iterable
 from typing import Literal, assert_never
@@ -9,6 +10,7 @@ from msgspec import Struct
 
 from tailrace import _wire as wire
 from tailrace._errors import NotAuthorizedError
+from workers.api import kafka
 
 Right = Literal["produce", "consume", "admin", "groups", "transactions"]
 _NOUNS: dict[Right, str] = {"groups": "group", "transactions": "transactional id"}
@@ -18,13 +20,19 @@ _ANY_ON_TOPIC: tuple[Right, ...] = ("consume", "produce", "admin")
 class Grant(Struct, frozen=True, forbid_unknown_fields=True):
     """One entry of the allow-list. Each right lists patterns of names."""
 
-    public_key: str
+    public_key: str | None = None
     produce: tuple[str, ...] = ()
     consume: tuple[str, ...] = ()
     admin: tuple[str, ...] = ()
     groups: tuple[str, ...] = ()
     transactions: tuple[str, ...] = ()
     monitor: bool = False
+    scram: tuple[str, ...] = ()
+    """The verifiers of a password, with which Kafka's clients log in under the entry's name."""
+
+    def login_key(self, name: str) -> str:
+        """It is no public key, and it changes with the password."""
+        return f"{name!r} (password {hashlib.sha256(''.join(self.scram).encode()).hexdigest()[:8]})"
 
 
 def _matcher(patterns: Iterable[str]) -> re.Pattern[str]:
@@ -38,28 +46,28 @@ class Rights:
         rights = (*_ANY_ON_TOPIC, *_NOUNS)
         self._matchers = {right: _matcher(getattr(grant, right)) for right in rights}
 
-    def _has(self, name: str, *rights: Right) -> bool:
+    def has(self, name: str, *rights: Right) -> bool:
         return any(self._matchers[right].match(name) for right in rights)
 
     def _need(self, name: str, *rights: Right) -> None:
-        if not self._has(name, *rights):
+        if not self.has(name, *rights):
             raise NotAuthorizedError(
                 f"key {self._name!r} may not do that with {_NOUNS.get(rights[0], 'topic')} "
                 f"{name!r}: the allow-list does not give it {' or '.join(map(repr, rights))} there"
             )
 
     def sees(self, topic: str) -> bool:
-        return self._has(topic, *_ANY_ON_TOPIC)
+        return self.has(topic, *_ANY_ON_TOPIC)
 
     def may_create_by_use(self, topic: str) -> bool:
-        return self._has(topic, "produce", "admin")
+        return self.has(topic, "produce", "admin")
 
     def hide_others(self, listing: wire.Groups | wire.Transactions) -> None:
         if isinstance(listing, wire.Groups):
-            listing.found = [name for name in listing.found if self._has(name, "groups")]
+            listing.found = [name for name in listing.found if self.has(name, "groups")]
         else:
             listing.found = [
-                each for each in listing.found if self._has(each.transactional_id, "transactions")
+                each for each in listing.found if self.has(each.transactional_id, "transactions")
             ]
 
     def check_part(self, request: wire.PartsRequest, topic: str) -> None:
@@ -75,7 +83,7 @@ class Rights:
         else:
             assert_never(request)
 
-    def check(self, request: wire.Request) -> None:
+    def check(self, request: wire.Request | kafka.Request) -> None:
         """Of all but what `check_part` refuses, and what a listing leaves out."""
         if isinstance(request, wire.PartsRequest | wire.ListRequest | wire.Ping):
             return
@@ -84,7 +92,7 @@ class Rights:
                 self._need(topic, *_ANY_ON_TOPIC)
         elif isinstance(request, wire.CatalogRequest):
             self._need(request.topic, "admin")
-        elif isinstance(request, wire.GroupRequest):
+        elif isinstance(request, kafka.GroupRequest):
             self._check_group(request)
         elif isinstance(request, wire.TransactionRequest):
             self._check_transaction(request)
@@ -102,7 +110,7 @@ class Rights:
         else:
             assert_never(request)
 
-    def _check_group(self, request: wire.GroupRequest) -> None:
+    def _check_group(self, request: kafka.GroupRequest) -> None:
         self._need(request.group, "groups")
         if isinstance(request, wire.Heartbeat):
             for topic in request.topics:

@@ -39,9 +39,8 @@ class Standing:
         if self._roster.adrift:
             raise NotOwnerError(f"node {self._settings.node_id} is cut off from its cluster")
 
-    def nodes(self) -> list[tuple[int, str | None]]:
-        live = [node for node in self._roster.nodes if node.id in self._roster.live]
-        return [(node.id, node.url) for node in live]
+    def live(self) -> list[Node]:
+        return [node for node in self._roster.nodes if node.id in self._roster.live]
 
     def owners(self, topic: Topic) -> list[tuple[int, int]]:
         if topic.name not in self._owners:

@@ -19,8 +19,8 @@ from prometheus_client.registry import Collector
 from broker.health import Health
 from tailrace import __version__
 from tailrace._values import GapReason, ProcessState
-from workers.api.board import ROUTER_SLOT, Board, slot_of
-from workers.api.reports import BUCKET_SECONDS, Histogram, Reports
+from workers.api.board import GATEWAY_SLOT, ROUTER_SLOT, Board, slot_of
+from workers.api.reports import BUCKET_SECONDS, FrontReport, Histogram, Reports
 from workers.api.settings import BrokerSettings
 
 Rows = Iterable[Sequence[typing.Any]]
@@ -64,7 +64,9 @@ class BrokerCollector(Collector):
         slots = map(slot_of, range(self._settings.workers))
         reports = Reports(self._board.read(ROUTER_SLOT), map(self._board.read, slots))
         yield from self._broker()
-        yield from self._processes(reports)
+        gateway = Reports(self._board.read(GATEWAY_SLOT), ()).front
+        yield from self._processes(reports, gateway)
+        yield from _kafka(gateway) if self._settings.kafka_listen else ()
         yield from _requests(reports)
         yield from _topics(reports)
         yield from _coordination(reports)
@@ -81,7 +83,7 @@ class BrokerCollector(Collector):
             yield _single("disk_free_bytes", "On the data's file system.", disk.free)
             yield _single("disk_size_bytes", "Of the data's file system.", disk.total)
 
-    def _processes(self, reports: Reports) -> Iterator[Metric]:
+    def _processes(self, reports: Reports, gateway: FrontReport) -> Iterator[Metric]:
         children, label = self._health.children, ["process"]
         states = [(child.role, child.state) for child in children]
         yield _family(
@@ -97,7 +99,7 @@ class BrokerCollector(Collector):
         restarts = [(child.role, child.restarts) for child in children]
         yield _family("restarts_total", "Deaths of the process.", label, restarts)
         seconds = [*(each.cpu_seconds for each in reports.workers), reports.front.cpu_seconds]
-        cpu = zip((child.role for child in children), seconds, strict=True)
+        cpu = zip((child.role for child in children), [*seconds, gateway.cpu_seconds], strict=False)
         yield _family("cpu_seconds_total", "Of all its threads.", label, cpu)
         memory, descriptors = [], []
         for child in children:
@@ -120,6 +122,17 @@ def _requests(reports: Reports) -> Iterator[Metric]:
     yield _histograms("sync_seconds", "A round's wait for the disk.", syncs)
     yield _by_worker("ring_bytes", "Not yet taken by the worker.", (x.ring_bytes for x in links))
     yield _by_worker("unanswered_requests", "Long polls aside.", (x.unanswered for x in links))
+
+
+def _kafka(gateway: FrontReport) -> Iterator[Metric]:
+    calls, errors = gateway.requests.items(), gateway.errors.items()
+    yield _family("kafka_requests_total", "From Kafka's clients.", ["type"], calls)
+    yield _family("kafka_errors_total", "Before their translation.", ["code"], errors)
+    yield _single("kafka_connections", "Open at the gateway.", gateway.connections)
+    refused = gateway.refused_connections
+    yield _single("kafka_refused_connections_total", "No login, or too many.", refused)
+    acks = (link.acks for link in gateway.links)
+    yield _histograms("kafka_ack_seconds", "As ack_seconds, for the gateway.", acks)
 
 
 def _topics(reports: Reports) -> Iterator[Metric]:

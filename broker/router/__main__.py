@@ -1,6 +1,6 @@
 """The router process. Only the supervisor starts one."""
 
-from workers.api.control import AddressInUse, Keys, join_supervisor
+from workers.api.control import AddressInUse, join_supervisor
 
 
 def main() -> None:
@@ -8,18 +8,12 @@ def main() -> None:
     # Only now, since loading numba takes a while and the supervisor may die meanwhile.
     import zmq
 
-    from broker.front.keyring import Keyring
+    from broker.front.station import first_keyring
     from broker.router.loop import Router
     from tailrace import StartupError
 
-    keyring = None
-    if config.settings.secret_key_file:
-        message, descriptors = control.receive()
-        if not isinstance(message, Keys):
-            raise SystemExit(1)
-        keyring = Keyring.take(*descriptors)
     try:
-        router = Router(control, config, keyring)
+        router = Router(control, config, first_keyring(control, config))
     except zmq.ZMQError as cause:
         if cause.errno == zmq.EADDRINUSE:
             control.send(AddressInUse())

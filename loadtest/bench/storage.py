@@ -72,7 +72,7 @@ def _cached_reads(logs: _Logs, scale: float) -> Iterator[Sample]:
                     with path.open("rb") as file:
                         flags = mmap.MAP_SHARED | mmap.MAP_POPULATE
                         mapped = mmap.mmap(file.fileno(), 0, flags, mmap.PROT_READ)
-                    crc32c(stack.enter_context(mapped))
+                    crc32c(memoryview(stack.enter_context(mapped)))
             socket = stack.enter_context(connected(running.url))
             for title, size in ((f"read {name}", 1), (f"1 MiB of {name}", MIB)):
                 contestants[title] = functools.partial(_random_reads, socket, records, size)

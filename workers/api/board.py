@@ -1,6 +1,6 @@
 """Shared memory where each child of the supervisor posts its pulse and its latest report.
 
-Readers never disturb the writer, and take no lock. Each child has a slot, the router's first:
+Readers never disturb the writer, and take no lock. Each child has a slot, the fronts' first:
 
        0 pulse   u64  changes while the child's loop turns
        8 place   u64  of the report, in the slot
@@ -21,7 +21,7 @@ import msgspec
 from tailrace._limits import MIB
 
 PULSE_SECONDS = 1.0
-ROUTER_SLOT = 0
+ROUTER_SLOT, GATEWAY_SLOT = 0, 1
 
 _PULSE = struct.Struct("=Q")
 _POINTER = struct.Struct("=QII")
@@ -32,7 +32,7 @@ _TRIES = 5
 
 
 def slot_of(worker: int) -> int:
-    return ROUTER_SLOT + 1 + worker
+    return GATEWAY_SLOT + 1 + worker
 
 
 class Board:

@@ -13,6 +13,7 @@ import signal
 import socket
 import sys
 from collections.abc import Sequence
+from typing import Literal
 
 import msgspec
 from msgspec import Struct
@@ -31,6 +32,9 @@ _USUAL_GC_THRESHOLDS, _LOADING_GC_THRESHOLD = gc.get_threshold(), 200_000
 _MAX_MESSAGE_BYTES = 65_536
 
 
+FrontName = Literal["router", "gateway"]
+
+
 class Config(Struct, tag=True):
     settings: BrokerSettings
     supervisor_pid: int
@@ -40,20 +44,23 @@ class Config(Struct, tag=True):
     """All that the broker may use."""
     board: int
     """Its descriptor."""
+    kafka_socket: int = -1
+    """For the gateway, the descriptor of its listening socket."""
 
 
 class Attach(Struct, tag=True):
     """Comes with the descriptors of fresh rings, which replace any earlier ones to that peer."""
 
+    front: FrontName
     worker: WorkerInfo
     url: str
-    """Where the front listens."""
+    """Where the router listens, once it is ready."""
 
 
 class Detach(Struct, tag=True):
     """The peer has died."""
 
-    worker: WorkerInfo | None
+    peer: WorkerInfo | FrontName
 
 
 class Update(Struct, tag=True):

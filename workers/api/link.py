@@ -19,7 +19,9 @@ import msgspec
 from ringbuf.channel import Channel
 from ringbuf.layout import Descriptors
 from tailrace import _wire as wire
+from tailrace._errors import InvalidArgumentError
 from tailrace._values import LogProblem
+from workers.api import kafka
 from workers.api.copies import AppendCopies, CopyReply, CopyRequest, Probe
 from workers.api.extents import Extent
 from workers.api.roster import Roster
@@ -44,6 +46,8 @@ class Admit(wire.Body, tag="admit"):
 
     parts: list[wire.Part]
     producer: wire.ProducerId
+    alias: int | None = None
+    """The producer id that its batches will have instead."""
 
 
 class WriteMarkers(wire.Body, tag="write_markers"):
@@ -68,7 +72,7 @@ class Verdict(wire.Body, tag="verdict"):
 class Relayed(wire.Body, tag="relayed"):
     """A client's request, for the node that has its coordinator. It goes no further."""
 
-    request: wire.CoordinatorRequest | wire.ListRequest
+    request: kafka.CoordinatorRequest | wire.ListRequest
     topic: str
     partition: int
 
@@ -99,8 +103,8 @@ class CopiesChanged(wire.Body, tag="copies_changed"):
 PeerRequest = (
     Admit | WriteMarkers | Inquire | Relayed | ListLogs | AppendCopies | CopyRequest | Probe
 )
-Request = wire.Request | PeerRequest
-Reply = wire.Reply | Verdict | Logs | CopyReply
+Request = wire.Request | kafka.Request | PeerRequest
+Reply = wire.Reply | kafka.Reply | Verdict | Logs | CopyReply
 Body = Request | Reply | Catalog | Roster | Hurry | Usage | CopiesChanged
 Message = tuple[int, Body, list[memoryview | Extent]]
 
@@ -115,6 +119,14 @@ decode_request, decode_reply = (
     )
 )
 """Of the headers between nodes."""
+
+
+def check(request: Request) -> None:
+    """For a request that no decoder has seen yet: a worker takes all in its ring to be valid."""
+    try:
+        _decode(_encode((NO_TICKET, request, ())))
+    except msgspec.ValidationError as cause:
+        raise InvalidArgumentError(str(cause)) from None
 
 
 class Link:

@@ -1,4 +1,4 @@
-"""What the router and the workers post on the board, for metrics and for `tailrace top`.
+"""What the fronts and the workers post on the board, for metrics and for `tailrace top`.
 
 A count starts again from 0 with each process.
 """
@@ -110,6 +110,8 @@ class FrontReport(Struct):
     requests: dict[str, int] = field(default_factory=dict)
     errors: dict[str, int] = field(default_factory=dict)
     refused_connections: int = 0
+    connections: int = 0
+    """Only the gateway knows its own."""
 
 
 class Reports:

@@ -21,6 +21,8 @@ class Node(Struct, frozen=True):
     draining: bool = False
     starts: int = 0
     """Its directory has the same count, unless that is an old copy."""
+    kafka: str = ""
+    """Where Kafka's clients call it, if they can."""
 
 
 def _rank(*parts: object) -> bytes:

@@ -132,6 +132,9 @@ def text(raw: object) -> str:
     return raw
 
 
+WILDCARDS = ("0.0.0.0", "::")
+
+
 def split_address(address: str) -> tuple[str, int]:
     host, _, port = address.rpartition(":")
     return host.strip("[]"), int(port)

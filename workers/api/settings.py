@@ -38,6 +38,10 @@ class BrokerSettings(Struct, frozen=True, kw_only=True):
     insecure: Annotated[bool, switch] = False
     metrics_listen: Annotated[str | None, host_and_port] = None
     metrics_insecure: Annotated[bool, switch] = False
+    kafka_listen: Annotated[str | None, host_and_port] = None
+    kafka_advertise: Annotated[str | None, host_and_port] = None
+    kafka_tls_cert_file: Annotated[str | None, text] = None
+    kafka_tls_key_file: Annotated[str | None, text] = None
     hang_timeout_ms: Annotated[int, Milliseconds(3000)] = 60_000
     workers: Annotated[int, Count(1, MAX_WORKERS)]
     pin_workers: Annotated[bool, switch] = True

@@ -11,7 +11,8 @@ from tailrace._client.arguments import topic_name
 from tailrace._errors import UnknownPartitionError, UnknownTopicError
 from tailrace._limits import GIB, KIB, MAX_RECORD_BYTES, MIB
 from tailrace._values import SettingValue
-from tailrace._wire import Body, CoordinatorRequest, GroupRequest, Part
+from tailrace._wire import Body, Part
+from workers.api.kafka import CoordinatorRequest, GroupRequest
 from workers.api.setting_kinds import (
     HOUR_MS,
     UNLIMITED,

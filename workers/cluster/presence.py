@@ -5,6 +5,7 @@ Safety never rests on the lease. When it ends, the others take this node's logs 
 
 import asyncio
 import contextlib
+import itertools
 import logging
 from collections.abc import Callable
 
@@ -68,7 +69,7 @@ class Presence:
 
     async def run(self, publish: Callable[[], None]) -> None:
         """Until it is cancelled."""
-        for turn in range(2**62):
+        for turn in itertools.count():
             complaint = ""
             try:
                 if self.url:
@@ -87,11 +88,11 @@ class Presence:
 
     async def _renew(self) -> str:
         """Return why not."""
-        settings, keys, fleet = self._settings, self._keys, self._fleet
+        keys, fleet = self._keys, self._fleet
         node = fleet.node(fleet.own)
         if node is None:
             return "its directory was replaced, removed or declared lost"
-        if (node.url, node.workers) != (self.url, settings.workers):
+        if node != self._described(node):
             await self._advertise()
             return "its address is being entered"
         if not fleet.vitals(fleet.own):
@@ -114,13 +115,17 @@ class Presence:
         self._refreshed_at = asked_at
         return ""
 
+    def _described(self, node: Node) -> Node:
+        settings = self._settings
+        kafka = (settings.kafka_listen and settings.kafka_advertise) or settings.kafka_listen or ""
+        return msgspec.structs.replace(node, url=self.url, workers=settings.workers, kafka=kafka)
+
     async def _advertise(self) -> None:
         key = f"{self._keys.nodes}{self._settings.node_id}"
         stored = (await self._etcd.transact(Transaction(reads=[key]))).found.get(key)
         node = msgspec.json.decode(stored.value, type=Node) if stored else None
         if stored and node and node.directory == self._fleet.own:
-            node = msgspec.structs.replace(node, url=self.url, workers=self._settings.workers)
-            puts = [(key, msgspec.json.encode(node))]
+            puts = [(key, msgspec.json.encode(self._described(node)))]
             await self._etcd.transact(Transaction([(key, stored.revision)], puts=puts))
 
     async def leave(self) -> None:

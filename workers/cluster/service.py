@@ -121,15 +121,14 @@ class Cluster:
             self.owned.follow()
             self._publish()
 
-    # The front
+    # The fronts
 
-    def attach(self, send: Callable[[link.Body], None], url: str) -> None:
+    def attach(self, send: Callable[[link.Body], None], url: str | None) -> None:
+        """A front is new. `send` reaches them all, and `url` comes with the router."""
         self._send, self._published = send, (-1, Roster())
-        self._presence.url = self._settings.advertise or url
+        if url:
+            self._presence.url = self._settings.advertise or url
         self._publish()
-
-    def detach(self) -> None:
-        self._send = None
 
     def _tell(self, body: link.Body) -> None:
         if self._send:

@@ -1,5 +1,6 @@
 """Answers the requests of the groups that hash to one partition of `__consumer_offsets`."""
 
+import itertools
 from collections.abc import Callable, Sequence
 
 import msgspec
@@ -10,20 +11,34 @@ from tailrace._client import arguments
 from tailrace._errors import (
     FencedError,
     GroupActiveError,
-    LimitExceededError,
     RebalancedError,
     UnknownGroupError,
 )
 from tailrace._values import GroupMember
+from workers.api import kafka
 from workers.api.topics import Catalog
 from workers.coordination.state_log import MAX_ENTRIES, Appender
-from workers.groups.entries import Committed, Entry, Key, MemberKey, MemberState, OffsetKey, Value
+from workers.groups.classic_groups import ClassicGroups, members_of
+from workers.groups.entries import (
+    Committed,
+    Entry,
+    Generation,
+    GenerationKey,
+    Key,
+    MemberKey,
+    MemberState,
+    OffsetKey,
+    Value,
+)
+from workers.groups.limits import (
+    MAX_GROUP_MEMBERS,
+    MAX_GROUPS,
+    MAX_MEMBERS,
+    MAX_OFFSETS,
+    check_limit,
+)
 from workers.groups.members import Group, Member
 from workers.groups.offsets import Offsets
-
-MAX_GROUP_MEMBERS = 1000
-MAX_GROUPS, MAX_MEMBERS, MAX_OFFSETS = 1024, 4096, 250_000
-"""Of one coordinator."""
 
 
 class GroupCoordinator:
@@ -34,6 +49,8 @@ class GroupCoordinator:
     ) -> None:
         self.groups: dict[str, Group] = {}
         """Those that have members."""
+        self.classic = ClassicGroups(log, on_change)
+        """Those whose members are Kafka's clients. A group has only one kind at a time."""
         self.offsets = Offsets()
         self._log = log
         self._catalog = catalog
@@ -49,10 +66,14 @@ class GroupCoordinator:
         self, key: Key, value: Value | None, offset: int, producer_id: int | None, now: float
     ) -> None:
         if isinstance(key, OffsetKey):
-            assert not isinstance(value, MemberState)
+            assert isinstance(value, Committed | None)
             self.offsets.put(key, value, offset, producer_id)
             return
-        assert not isinstance(value, Committed)
+        if isinstance(key, GenerationKey):
+            assert isinstance(value, Generation | None)
+            self.classic.load(key.group, value, now)
+            return
+        assert isinstance(value, MemberState | None)
         group = self.groups.setdefault(key.group, Group())
         group.put(key.member, value, offset + 1, now)
         if not group.members:
@@ -86,6 +107,7 @@ class GroupCoordinator:
         ]
         self._record(overdue, now)
         self._settle(now)
+        self.classic.tick(now)
         if not self._swept:
             ids = {topic.id for topic in self._catalog.topics.values()}
             by_group = self.offsets.committed.items()
@@ -108,8 +130,18 @@ class GroupCoordinator:
 
     # Requests
 
-    def answer(self, request: wire.GroupRequest, now: float) -> wire.Reply:
+    def join(self, request: kafka.Join, now: float) -> kafka.Joined | kafka.Claim:
         name = arguments.label("a group's name", request.group)
+        if name in self.groups:
+            raise kafka.InconsistentProtocolError(f"group {name!r} has Tailrace's own clients")
+        self._check_room_for(name)
+        return self.classic.join(request, now)
+
+    def answer(self, request: wire.GroupRequest, now: float) -> wire.Reply | kafka.Reply:
+        name = arguments.label("a group's name", request.group)
+        if isinstance(request, kafka.GetSeats) and (group := self.classic.get(name)):
+            seats = list(group.seats.values())
+            return kafka.Seats(group.phase, group.protocol_type, group.protocol, seats)
         if isinstance(request, wire.Heartbeat):
             self._heartbeat(request, now)
             self._settle(now)
@@ -130,7 +162,15 @@ class GroupCoordinator:
         return wire.Done()
 
     def names(self) -> set[str]:
-        return self.groups.keys() | self.offsets.committed.keys()
+        return self.groups.keys() | self.classic.names() | self.offsets.committed.keys()
+
+    def census(self, name: str) -> tuple[int, set[str]]:
+        """How many members it has, and which topics they read."""
+        if classic := self.classic.get(name):
+            offers = (seat.offer(classic.protocol) for seat in classic.seats.values())
+            return len(classic.seats), set().union(*(offer.topics for offer in offers))
+        group = self.groups.get(name) or Group()
+        return len(group.members), group.topics()
 
     def _find(self, name: str, member_id: str) -> Member | None:
         return self.groups[name].members.get(member_id) if name in self.groups else None
@@ -175,7 +215,7 @@ class GroupCoordinator:
             None, map(self._catalog.topics.get, map(arguments.topic_name, request.topics))
         )
         total = sum(topic.partitions for topic in known)
-        _check_limit(total, _limits.MAX_PARTITIONS, "partitions in the topics of one member")
+        check_limit(total, _limits.MAX_PARTITIONS, "partitions in the topics of one member")
         return request.topics
 
     def _joined(self, request: wire.Heartbeat, old: Member | None) -> MemberState:
@@ -187,29 +227,35 @@ class GroupCoordinator:
         if old:
             inherited = [(slot, 0) for slot in old.assigned]
             return msgspec.structs.replace(state, assigned=inherited, replaced=old.state.instance)
+        if self.classic.get(request.group):
+            raise GroupActiveError(
+                f"group {request.group!r} has Kafka's clients as members; stop them first"
+            )
         self._check_room_for(request.group)
         if group := self.groups.get(request.group):
-            _check_limit(len(group.members) + 1, MAX_GROUP_MEMBERS, "members of one group")
+            check_limit(len(group.members) + 1, MAX_GROUP_MEMBERS, "members of one group")
         total = sum(len(group.members) for group in self.groups.values())
-        _check_limit(total + 1, MAX_MEMBERS, "members at one coordinator")
+        check_limit(total + 1, MAX_MEMBERS, "members at one coordinator")
         return state
 
     def _exists(self, name: str) -> bool:
-        return name in self.groups or name in self.offsets.committed
+        return name in self.groups or name in self.offsets.committed or bool(self.classic.get(name))
 
     def _check_room_for(self, name: str) -> None:
         if not self._exists(name):
-            _check_limit(len(self.names()) + 1, MAX_GROUPS, "groups at one coordinator")
+            check_limit(len(self.names()) + 1, MAX_GROUPS, "groups at one coordinator")
 
     def _check_empty(self, name: str) -> None:
-        if group := self.groups.get(name):
+        classic, group = self.classic.get(name), self.groups.get(name) or Group()
+        if ids := list(classic.seats if classic else group.members):
             raise GroupActiveError(
-                f"group {name!r} has {len(group.members)} live member(s), such as "
-                f"{min(group.members)!r}; stop them first"
+                f"group {name!r} has {len(ids)} live member(s), such as {min(ids)!r}; "
+                "stop them first"
             )
 
     def _commit(self, request: wire.Commit, now: float) -> None:
         name, claimed = request.group, request.member
+        noted = request if isinstance(request, kafka.NotedCommit) else None
         for part in request.parts:
             self._catalog.pin(part)
         if claimed:
@@ -220,7 +266,10 @@ class GroupCoordinator:
                         f"member {claimed.id!r} of group {name!r} has lost partition "
                         f"{part.partition} of topic {part.topic!r}"
                     )
-        else:
+        elif noted and noted.claim:
+            self.classic.check_commit(name, noted.claim, now, transactional=bool(request.producer))
+        elif not (noted and request.producer and self.classic.get(name)):
+            # In a transaction, Kafka's older clients cannot say which member the offsets are of.
             self._check_empty(name)
             self._check_room_for(name)
         known = self.offsets.committed.get(name, {})
@@ -232,11 +281,15 @@ class GroupCoordinator:
             if found != request.expected or any(p.slot in contested for p in request.parts):
                 raise RebalancedError(f"another consumer has moved the offsets of group {name!r}")
         if added := sum(part.slot not in known for part in request.parts):
-            _check_limit(len(self.offsets) + added, MAX_OFFSETS, "offsets at one coordinator")
+            check_limit(len(self.offsets) + added, MAX_OFFSETS, "offsets at one coordinator")
         instance = claimed.instance if claimed else None
+        notes = noted.notes if noted else itertools.repeat("")
         entries = [
-            (OffsetKey(name, p.slot), Committed(p.offset, p.epoch, instance, request.sequence))
-            for p in request.parts
+            (
+                OffsetKey(name, p.slot),
+                Committed(p.offset, p.epoch, instance, request.sequence, note),
+            )
+            for p, note in zip(request.parts, notes, strict=False)
         ]
         fresh = [entry for entry in entries if not self.offsets.is_superseded(*entry)]
         self._record(fresh, now, request.producer)
@@ -252,13 +305,11 @@ class GroupCoordinator:
             sorted({*known, *pending}) if request.parts is None else [p.slot for p in request.parts]
         )
         found = [(slot, known[slot][0]) for slot in slots if slot in known]
-        return wire.Commits(
-            [
-                wire.FetchPart(*slot, offset=value.offset, epoch=value.epoch)
-                for slot, value in found
-            ],
-            [wire.Part(*slot) for slot in slots if slot in pending],
-        )
+        parts = [wire.FetchPart(*slot, offset=v.offset, epoch=v.epoch) for slot, v in found]
+        unstable = [wire.Part(*slot) for slot in slots if slot in pending]
+        if isinstance(request, kafka.GetNotedCommits):
+            return kafka.NotedCommits(parts, unstable, [value.note for _, value in found])
+        return wire.Commits(parts, unstable)
 
     def _check_exists(self, name: str) -> None:
         if not self._exists(name):
@@ -266,6 +317,8 @@ class GroupCoordinator:
 
     def _members(self, name: str) -> wire.Members:
         self._check_exists(name)
+        if classic := self.classic.get(name):
+            return wire.Members(members_of(classic), classic.phase == "stable")
         group = self.groups.get(name) or Group()
         members = [
             GroupMember(each, m.state.topics, sorted(s[:2] for s in (*m.assigned, *m.revoked)))
@@ -279,8 +332,3 @@ class GroupCoordinator:
             raise GroupActiveError(f"an open transaction has offsets of group {name!r}")
         self._check_exists(name)
         self._record([(OffsetKey(name, slot), None) for slot in self.offsets.committed[name]], now)
-
-
-def _check_limit(count: int, limit: int, what: str) -> None:
-    if count > limit:
-        raise LimitExceededError(f"{count:,} {what} are over the limit of {limit:,}")

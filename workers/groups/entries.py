@@ -3,6 +3,7 @@
 from msgspec import Struct
 
 from tailrace._wire import Slot
+from workers.api.kafka import Seat
 
 
 class MemberKey(Struct, frozen=True, array_like=True, tag="member"):
@@ -35,8 +36,24 @@ class Committed(Struct, frozen=True, tag="offset", omit_defaults=True):
     epoch: int
     instance: int | None = None
     sequence: int = 0
+    note: str = ""
+    """Kafka's clients may keep a text with an offset."""
 
 
-Key = MemberKey | OffsetKey
-Value = MemberState | Committed
+class GenerationKey(Struct, frozen=True, array_like=True, tag="generation"):
+    group: str
+
+
+class Generation(Struct, frozen=True, tag="generation"):
+    """The last stable one of a group of Kafka's classic protocol."""
+
+    number: int
+    protocol_type: str
+    protocol: str
+    leader: str
+    seats: list[Seat]
+
+
+Key = MemberKey | OffsetKey | GenerationKey
+Value = MemberState | Committed | Generation
 Entry = tuple[Key, Value | None]

@@ -4,15 +4,20 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import Callable
+from typing import TypeVar
 
 from tailrace import _wire as wire
 from tailrace._errors import TailraceError
+from workers.api import kafka
 from workers.api.topics import GROUPS
 from workers.coordination.state_log import StateLog
 from workers.groups.coordinator import GroupCoordinator
 from workers.groups.entries import Key, Value
 from workers.partitions.owned import OwnedPartitions
 
+Answer = TypeVar("Answer")
+
+_RECHECK_SECONDS = 1.0
 _log = logging.getLogger(__name__)
 
 
@@ -52,18 +57,38 @@ class GroupHost:
             if not self._failing:
                 _log.error("groups cannot change for now: %s", error)
             self._failing = True
-        return bool(self.coordinator.groups)
+        return bool(self.coordinator.groups or self.coordinator.classic)
 
     def _wake(self, group: str) -> None:
         if change := self._changes.pop(group, None):
             change.set()
 
-    async def answer(self, request: wire.GroupRequest) -> wire.Reply:
+    async def answer(self, request: kafka.GroupRequest) -> wire.Reply | kafka.Reply:
         async with self._state.synced_afterwards():
+            if isinstance(request, kafka.Membership):
+                return await self._answer_classic(request)
             reply = self.coordinator.answer(request, self._clock())
             if isinstance(request, wire.Heartbeat) and isinstance(reply, wire.Assignment):
                 return await self._park(request, reply)
             return reply
+
+    async def _answer_classic(self, request: kafka.Membership) -> wire.Done | kafka.Reply:
+        name, classic = request.group, self.coordinator.classic
+        if not isinstance(request, kafka.Join):
+            return await self._until(name, lambda: classic.answer(request, self._clock()))
+        outcome = self.coordinator.join(request, self._clock())
+        if isinstance(outcome, kafka.Joined):
+            return outcome
+        return await self._until(name, lambda: classic.joined(name, outcome, self._clock()))
+
+    async def _until(self, group: str, ask: Callable[[], Answer | None]) -> Answer:
+        """The group's own time-outs bound this, for as long as it is coordinated here."""
+        while (answer := ask()) is None:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_RECHECK_SECONDS):
+                    await self._changes.setdefault(group, asyncio.Event()).wait()
+            self._state.partition.check_writable()
+        return answer
 
     async def _park(self, request: wire.Heartbeat, known: wire.Assignment) -> wire.Assignment:
         """Hold a heartbeat until there is news for its member, who then hears of it at once."""

@@ -4,6 +4,7 @@
 and readers see the batch, only when `release` has passed it.
 """
 
+import contextlib
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable
@@ -14,6 +15,7 @@ import msgspec
 from tailrace._errors import OffsetOutOfRangeError, TailraceError, UnknownTopicError
 from tailrace._records.compression import Inflater
 from tailrace._records.layout import BatchHeader
+from tailrace._records.unpacker import Unpacker
 from tailrace._values import GapReason, Isolation
 from tailrace._wire import FetchedPart, PartOffsets
 from workers.api.extents import Extent
@@ -221,6 +223,14 @@ class Partition(ABC):
         read.part.end_offset = self.stable_offset
         visible = self.producers.aborted.hide(read.batches, offset, read.part.next_offset)
         return read if visible is read.batches else Read(read.part, visible, visible)
+
+    async def timestamp_of(self, offset: int, inflater: Inflater) -> int | None:
+        """None unless that record can be read now."""
+        with contextlib.suppress(TailraceError):
+            if (read := await self.read(offset, 0, 1, "read_uncommitted")) and read.batches:
+                for record in Unpacker(read.batches, "", 0, offset, inflater).records(1):
+                    return record.timestamp_ms
+        return None
 
     @abstractmethod
     async def _read(self, offset: int, stop_offset: int, max_bytes: int) -> Read: ...

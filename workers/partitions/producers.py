@@ -10,9 +10,11 @@ from itertools import takewhile
 
 from tailrace._errors import FencedError, LimitExceededError, NotEnlistedError, OutOfSequenceError
 from tailrace._limits import MAX_UNSETTLED_BATCHES
-from tailrace._records import markers
+from tailrace._records import layout, markers
+from tailrace._records.encode import seal_batch
 from tailrace._records.layout import CONTROL, NULL, SEQUENCE_MODULUS, TRANSACTIONAL, BatchHeader
 from tailrace._wire import Payload, ProducerId
+from workers.api.kafka import ALIASED
 from workers.partitions.aborted import AbortedIndex
 from workers.wal.manifest import ProducerState
 
@@ -34,6 +36,8 @@ class Producers:
         self.aborted = AbortedIndex()
         self._admitted: dict[int, int] = {}
         """The epoch of each transaction whose coordinator will send a marker here."""
+        self._aliases: dict[int, ProducerId] = {}
+        """Those among them whose batches come under an alias, by that."""
         self._unreleased: deque[tuple[int, int]] = deque()
         """The markers that are not released yet, each with its transaction's first offset."""
 
@@ -51,13 +55,28 @@ class Producers:
     def has_ended(self, producer: ProducerId) -> bool:
         return self.known.get(producer.id, _UNKNOWN).epoch > producer.epoch
 
-    def admit(self, producer: ProducerId) -> None:
+    def has_sequence(self, producer_id: int) -> bool:
+        return bool(self.known.get(producer_id, _UNKNOWN).runs)
+
+    def admit(self, producer: ProducerId, alias: int | None = None) -> None:
         """Let the transaction write here. Without this, a batch could open one that never ends."""
         if self.has_ended(producer):
             raise _too_late()
         if producer.id in self.transactions and self.known[producer.id].epoch < producer.epoch:
             raise NotEnlistedError("the producer's last transaction has yet to get its marker here")
         self._admitted[producer.id] = producer.epoch
+        if alias is not None:
+            self._aliases[alias] = producer
+
+    def unalias(self, batch: memoryview, header: BatchHeader) -> BatchHeader:
+        """Give a client's batch its transaction's own id and epoch, if it came under an alias."""
+        if not _is_aliased(header):
+            return header
+        producer = self._aliases.get(header.producer_id)
+        if producer is None:
+            raise _not_enlisted()
+        seal_batch(batch, producer.id, producer.epoch, header.base_sequence)
+        return layout.read_header(batch)
 
     def check(self, header: BatchHeader, oldest: bool, now_ms: int) -> int | None:
         """Return the offset that the batch already has, or None if it is to be written."""
@@ -76,10 +95,10 @@ class Producers:
                 )
             begun = producer_id in self.transactions and state.epoch == epoch
             if not begun and self._admitted.get(producer_id) != epoch:
-                raise NotEnlistedError("the partition is not enlisted in the transaction")
+                raise _not_enlisted()
         if header.base_sequence == NULL:
             return None
-        return _place(header, state.runs if epoch == state.epoch else (), oldest)
+        return _place(header, _runs_before(header, state), oldest)
 
     def _make_room(self, now_ms: int, *, or_refuse: bool) -> None:
         if len(self.known) >= MAX_PRODUCERS:
@@ -100,7 +119,7 @@ class Producers:
     def apply(self, header: BatchHeader, batch: Payload, offset: int, now_ms: int) -> None:
         producer_id, epoch = header.producer_id, header.producer_epoch
         state = self.known.pop(producer_id, _UNKNOWN)
-        runs = state.runs if epoch == state.epoch else ()
+        runs = _runs_before(header, state)
         if header.base_sequence != NULL:
             runs = _extended(runs, header.base_sequence, offset, header.last_offset_delta + 1)
         self.known[producer_id] = ProducerState(epoch, now_ms, runs)
@@ -111,6 +130,7 @@ class Producers:
             self._end(producer_id, offset - 1, commit=False)
         if is_marker:
             self._admitted.pop(producer_id, None)
+            self._aliases = {a: p for a, p in self._aliases.items() if p.id != producer_id}
             if producer_id in self.transactions:
                 self._end(producer_id, offset, commit=markers.commits(batch))
         elif header.attributes & TRANSACTIONAL:
@@ -125,6 +145,14 @@ class Producers:
 
 
 Runs = tuple[tuple[int, int, int], ...]
+
+
+def _is_aliased(header: BatchHeader) -> bool:
+    return bool(header.attributes & TRANSACTIONAL and header.producer_id & ALIASED)
+
+
+def _runs_before(header: BatchHeader, state: ProducerState) -> Runs:
+    return state.runs if header.producer_epoch == state.epoch or _is_aliased(header) else ()
 
 
 def _place(header: BatchHeader, runs: Runs, oldest: bool) -> int | None:
@@ -153,6 +181,10 @@ def _extended(runs: Runs, sequence: int, offset: int, count: int) -> Runs:
         if follows and offset == first_offset + length and length < _HALF_WAY // 2:
             return (*runs[:-1], (first_sequence, first_offset, length + count))
     return (*runs[1 - MAX_UNSETTLED_BATCHES :], (sequence, offset, count))
+
+
+def _not_enlisted() -> NotEnlistedError:
+    return NotEnlistedError("the partition is not enlisted in the transaction")
 
 
 def _too_late() -> FencedError:

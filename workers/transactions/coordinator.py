@@ -3,7 +3,8 @@
     idle -- enlist --> open -- end, time-out, operator or takeover --> committing | aborting
       ^------------------------------ every marker is durable ----------------------'
 
-Each decision gives the client a new epoch, so no message of one transaction fits the next.
+Each decision gives the client a new epoch, so no message of one transaction fits the next. Kafka's
+clients cannot be told, so they get an alias, which stands for whichever transaction is open.
 """
 
 import random
@@ -23,6 +24,7 @@ from tailrace._errors import (
 )
 from tailrace._limits import MAX_PARTITIONS, MAX_TRANSACTION_TIMEOUT_MS
 from tailrace._values import TransactionDescription
+from workers.api.kafka import ALIASED, EndAlias, EnlistAlias, InitAlias, TransactionStateError
 from workers.api.link import Admit, Verdict, WriteMarkers
 from workers.api.setting_kinds import HOUR_MS
 from workers.api.topics import COORDINATORS, GROUPS, Catalog, coordinator_of
@@ -62,15 +64,16 @@ class TransactionCoordinator:
     def _change(self, name: str, now_ms: int, **changes: Any) -> None:
         self._record(name, msgspec.structs.replace(self.states[name], changed_ms=now_ms, **changes))
 
-    def _new_producer(self) -> wire.ProducerId:
-        return wire.ProducerId(self._dice.getrandbits(_ID_BITS) * COORDINATORS + self._number, 0)
+    def _new_producer(self, aliased: bool) -> wire.ProducerId:
+        producer_id = self._dice.getrandbits(_ID_BITS) * COORDINATORS + self._number
+        return wire.ProducerId(producer_id + ALIASED * aliased, 0)
 
-    def _decide(self, name: str, now_ms: int, *, commit: bool) -> None:
+    def _decide(self, name: str, now_ms: int, *, commit: bool, imposed: bool = True) -> None:
         state = self.states[name]
         successor = wire.ProducerId(state.producer.id, state.producer.epoch + 1)
         if successor.epoch > _LAST_EPOCH:
-            successor = self._new_producer()
-        decision = Decision(state.producer, commit, successor)
+            successor = self._new_producer(state.alias is not None)
+        decision = Decision(state.producer, commit, successor, imposed)
         status = ("committing" if commit else "aborting") if state.slots else "idle"
         self._change(name, now_ms, producer=successor, status=status, decision=decision)
 
@@ -112,15 +115,20 @@ class TransactionCoordinator:
         timeout_ms = arguments.timeout_ms(
             "transaction_timeout", request.timeout_ms / 1000, MAX_TRANSACTION_TIMEOUT_MS
         )
-        old = self.states.get(name)
+        old, aliased = self.states.get(name), isinstance(request, InitAlias)
+        producer = self._new_producer(aliased)
+        alias = producer.id if aliased else None
+        renews = isinstance(request, InitAlias) and request.renews
         if old is None:
             if len(self.states) >= MAX_IDS:
                 raise LimitExceededError(
                     f"the coordinator of {name!r} has {MAX_IDS:,} transactional ids, which is the "
                     "limit; give each pipeline one id, and keep it across restarts"
                 )
-            self._record(name, State(request.instance, self._new_producer(), timeout_ms, now_ms))
-        elif request.instance == old.replaced:
+            self._record(name, State(request.instance, producer, timeout_ms, now_ms, alias=alias))
+        elif request.instance == old.replaced or (
+            renews and request.instance not in (old.instance, old.alias)
+        ):
             raise _fenced(name)
         elif request.instance != old.instance:
             abort = {"status": "aborting", "decision": Decision(old.producer, False, None)}
@@ -129,17 +137,51 @@ class TransactionCoordinator:
                 now_ms,
                 instance=request.instance,
                 replaced=old.instance,
-                producer=self._new_producer(),
+                producer=producer,
+                alias=alias,
                 timeout_ms=timeout_ms,
                 **abort if old.status == "open" else {},
             )
-        return self.states[name].producer
+        state = self.states[name]
+        return state.producer if state.alias is None else wire.ProducerId(state.alias, 0)
+
+    def _state(self, name: str) -> State:
+        if name not in self.states:
+            raise UnknownTransactionError(f"transactional_id {name!r} is unknown, or has expired")
+        return self.states[name]
+
+    def unalias(self, request: EnlistAlias | EndAlias) -> wire.Enlist | wire.EndTransaction:
+        """The request that a client who knew the transaction's own id would have sent."""
+        name = request.transactional_id
+        state = self._state(name)
+        if request.producer.id != state.alias:
+            raise _fenced(name)
+        decision = state.decision
+        last = decision if decision and decision.successor == state.producer else None
+        # After an abort that it has not heard of, the client is still in that transaction.
+        producer = last.producer if last and last.imposed else state.producer
+        if isinstance(request, EnlistAlias):
+            if request.verify:
+                self._verify(self._current(name, producer), request)
+            return wire.Enlist(name, producer, request.parts, request.group)
+        if last and last.imposed:
+            producer = producer if request.commit else state.producer
+        elif last and state.status != "open":  # It can only be a repeat.
+            if last.commit != request.commit:
+                raise TransactionStateError(f"the last transaction of {name!r} ended otherwise")
+            producer = last.producer
+        return wire.EndTransaction(name, producer, request.commit)
+
+    def _verify(self, state: State, request: EnlistAlias) -> None:
+        wanted = {part.slot for part in request.parts}
+        if request.group not in (None, *state.groups) or not wanted.issubset(state.slots):
+            raise TransactionStateError(
+                f"no open transaction of {request.transactional_id!r} has added that"
+            )
 
     def _current(self, name: str, producer: wire.ProducerId) -> State:
         """Return the state, if `producer` is of the open transaction or the next one."""
-        state = self.states.get(name)
-        if state is None:
-            raise UnknownTransactionError(f"transactional_id {name!r} is unknown, or has expired")
+        state = self._state(name)
         if producer != state.producer:
             decision = state.decision
             if not decision or (decision.producer, decision.successor) != (
@@ -186,7 +228,7 @@ class TransactionCoordinator:
             )
         elif now_ms - state.changed_ms > HOUR_MS:  # Empty transactions keep an id alive too.
             self._change(name, now_ms)
-        return Admit(parts, request.producer)
+        return Admit(parts, request.producer, state.alias)
 
     def end(self, request: wire.EndTransaction, now_ms: int) -> wire.ProducerId:
         """Return the id for the next transaction. A repeat gets the same answer."""
@@ -196,7 +238,7 @@ class TransactionCoordinator:
         if decision and decision.successor and (decision.producer, decision.commit) == asked:
             return decision.successor
         self._current(name, request.producer)
-        self._decide(name, now_ms, commit=request.commit)
+        self._decide(name, now_ms, commit=request.commit, imposed=False)
         return self.states[name].producer
 
     def abort(self, name: str, now_ms: int) -> None:

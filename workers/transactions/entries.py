@@ -13,6 +13,8 @@ class Decision(Struct, frozen=True):
     commit: bool
     successor: ProducerId | None
     """What its client goes on with. None if it was aborted because another client took over."""
+    imposed: bool = False
+    """Its client did not ask for it."""
 
 
 class State(Struct, frozen=True):
@@ -30,6 +32,8 @@ class State(Struct, frozen=True):
     """The latest. While committing or aborting, it is being carried out."""
     replaced: int | None = None
     """The instance that this one took over from."""
+    alias: int | None = None
+    """The one producer id by which a client of Kafka's protocol knows all its transactions."""
 
 
 Entry = tuple[str, State | None]

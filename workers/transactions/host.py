@@ -9,6 +9,7 @@ from tailrace import _wire as wire
 from tailrace._client.session import backoff_seconds
 from tailrace._errors import BrokerUnavailableError, TailraceError, UnknownTopicError
 from tailrace._values import TransactionDescription
+from workers.api.kafka import EndAlias, EnlistAlias
 from workers.api.link import Inquire, Reply, WriteMarkers
 from workers.api.topics import TRANSACTIONS
 from workers.coordination.peers import Peers
@@ -64,6 +65,9 @@ class TransactionHost:
         async with self._state.synced_afterwards():
             if isinstance(request, Inquire):
                 return coordinator.verdict(request.producer, now_ms())
+            if isinstance(request, EnlistAlias | EndAlias):
+                request = coordinator.unalias(request)
+                reply = request.producer
             if isinstance(request, wire.Enlist):
                 admit = coordinator.enlist(request, self._owned.catalog, now_ms())
             elif isinstance(request, wire.InitProducer):

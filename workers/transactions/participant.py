@@ -27,7 +27,7 @@ class Participant:
                 partition = self._owned.get(part)
                 assert isinstance(partition, SegmentedPartition)
                 if isinstance(request, Admit):
-                    partition.producers.admit(request.producer)
+                    partition.producers.admit(request.producer, request.alias)
                 else:
                     partition.end_transaction(request.producer, commit=request.commit)
                     waits.append((result, self._owned.released(partition)))

@@ -1,0 +1,202 @@
+"""Reads requests and writes responses, by kio's schemas, for every version through one form.
+
+A request becomes `Fields`. kio reads each value, but not the arrays: it would reserve memory for
+whatever count a request claims, and abort the process if that fails. Nor the record bytes, which it
+would copy.
+"""
+
+import dataclasses
+import functools
+import struct
+import typing
+from collections.abc import Callable
+from datetime import timedelta
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+from kio.index import load_request_schema, load_response_schema
+from kio.serial import entity_writer, readers
+from kio.serial.errors import SerialError
+
+from tailrace._errors import ProtocolError
+from tailrace._limits import KIB, MAX_PARTITIONS
+
+MAX_ITEMS = 4 * MAX_PARTITIONS
+"""In all the arrays of one request."""
+_HEADER = struct.Struct(">hhi")
+_LENGTH = struct.Struct(">i")
+_JOINED_BYTES = 32 * KIB
+"""Less than this is copied, to save a system call."""
+_NUMBERS = {
+    "bool": readers.read_boolean,
+    "int8": readers.read_int8,
+    "int16": readers.read_int16,
+    "int32": readers.read_int32,
+    "int64": readers.read_int64,
+    "timedelta_i32": readers.read_int32,
+    "timedelta_i64": readers.read_int64,
+}
+
+
+class Fields(SimpleNamespace):
+    """Under kio's names. A request's times are in ms. A response has the fields of all versions."""
+
+    throttle_time = timedelta(0)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        """For a field that not every version has."""
+        return vars(self).get(name, default)
+
+
+class Header(NamedTuple):
+    key: int
+    version: int
+    correlation_id: int
+
+
+class _Cursor:
+    def __init__(self, data: memoryview, at: int) -> None:
+        self._data = data
+        self._at = at
+        self._items_left = MAX_ITEMS
+
+    def read(self, reader: Callable[[Any, int], tuple[Any, int]]) -> Any:
+        value, size = reader(self._data, self._at)
+        self._at += size
+        return value
+
+    def length(self, flexible: bool) -> int:
+        """-1 for null."""
+        length: int = self.read(readers.read_unsigned_varint if flexible else readers.read_int32)
+        length -= flexible
+        if not -1 <= length <= len(self._data) - self._at:
+            raise ProtocolError(f"a length of {length} does not fit the request")
+        return length
+
+    def count(self, count: int) -> range:
+        self._items_left -= count
+        if self._items_left < 0:
+            raise ProtocolError(f"the request has over {MAX_ITEMS:,} items")
+        return range(count)
+
+    def view(self, flexible: bool) -> memoryview:
+        length = max(0, self.length(flexible))
+        self._at += length
+        return self._data[self._at - length : self._at]
+
+    def skip_tags(self) -> None:
+        for _ in self.count(self.read(readers.read_unsigned_varint)):
+            self.read(readers.read_unsigned_varint)
+            size = self.read(readers.read_unsigned_varint)
+            self._at += size
+
+
+_Read = Callable[[_Cursor], Any]
+
+
+def _value_reader(kind: str, flexible: bool, nullable: bool) -> _Read:
+    if kind == "records":
+        return lambda cursor: cursor.view(flexible)
+    if kind == "bytes":
+        return lambda cursor: bytes(cursor.view(flexible))
+    strings = (
+        (readers.read_legacy_string, readers.read_nullable_legacy_string),
+        (readers.read_compact_string, readers.read_compact_string_nullable),
+    )
+    reader: Any = strings[flexible][nullable] if kind == "string" else _NUMBERS[kind]
+    return lambda cursor: cursor.read(reader)
+
+
+def _field_reader(field: "dataclasses.Field[Any]", flexible: bool) -> _Read:
+    kind: Any = field.type
+    if nullable := type(None) in typing.get_args(kind):
+        kind = typing.get_args(kind)[0]
+    if typing.get_origin(kind) is not tuple:
+        return _value_reader(field.metadata["kafka_type"], flexible, nullable)
+    if primitive := field.metadata.get("kafka_type"):
+        read_item = _value_reader(primitive, flexible, False)
+    else:
+        read_item = _entity_reader(typing.get_args(kind)[0])
+
+    def read_array(cursor: _Cursor) -> list[Any] | None:
+        if (count := cursor.length(flexible)) < 0:
+            return None if nullable else []
+        return [read_item(cursor) for _ in cursor.count(count)]
+
+    return read_array
+
+
+@functools.cache
+def _entity_reader(schema: Any) -> _Read:
+    flexible = schema.__flexible__
+    plain = [field for field in dataclasses.fields(schema) if "tag" not in field.metadata]
+    steps = [(field.name, _field_reader(field, flexible)) for field in plain]
+
+    def read_entity(cursor: _Cursor) -> Fields:
+        entity = Fields(**{name: read(cursor) for name, read in steps})
+        if flexible:
+            cursor.skip_tags()
+        return entity
+
+    return read_entity
+
+
+def read_header(frame: memoryview) -> Header:
+    if len(frame) < _HEADER.size:
+        raise ProtocolError(f"{len(frame)} bytes are too few for a request")
+    return Header._make(_HEADER.unpack_from(frame))
+
+
+_request_schema = functools.cache(load_request_schema)
+_response_schema = functools.cache(load_response_schema)
+
+
+def read_request(header: Header, frame: memoryview) -> Fields:
+    """Of a version that is served. It also gets `version` and `client_id`."""
+    schema, cursor = _request_schema(header.key, header.version), _Cursor(frame, _HEADER.size)
+    try:
+        client_id = cursor.read(readers.read_nullable_legacy_string)
+        if schema.__flexible__:
+            cursor.skip_tags()
+        request: Fields = _entity_reader(schema)(cursor)
+    except (SerialError, ValueError) as cause:
+        raise ProtocolError(f"a malformed {schema.__name__}: {cause}") from None
+    request.version, request.client_id = header.version, client_id or ""
+    return request
+
+
+def read_embedded(schema: Any, data: bytes) -> Fields | None:
+    """A consumer's subscription or assignment: a version, and then fields that each one extends."""
+    try:
+        entity: Fields = _entity_reader(schema)(_Cursor(memoryview(data), 2))
+    except (SerialError, ValueError, ProtocolError):
+        return None
+    return entity
+
+
+class _Pieces:
+    def __init__(self) -> None:
+        self._last = bytearray(_LENGTH.size)
+        self.pieces: list[bytearray | memoryview] = [self._last]
+
+    def write(self, data: bytes | memoryview) -> None:
+        if len(data) < _JOINED_BYTES:
+            self._last += data
+        else:
+            self._last = bytearray()
+            self.pieces += memoryview(data), self._last
+
+
+def write_response(header: Header, response: Fields) -> list[bytearray | memoryview]:
+    """The frame, in pieces. Large record bytes are pieces of their own, and are not copied."""
+    schema: Any = _response_schema(header.key, header.version)
+    out: Any = _Pieces()
+    entity_writer(schema.__header_schema__)(out, header)
+    entity_writer(schema)(out, response)
+    pieces = list(filter(None, out.pieces))
+    _LENGTH.pack_into(pieces[0], 0, sum(map(len, pieces)) - _LENGTH.size)
+    return pieces
+
+
+def bare_frame(data: bytes) -> list[bytearray | memoryview]:
+    return [bytearray(_LENGTH.pack(len(data)) + data)]

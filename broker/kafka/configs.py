@@ -1,0 +1,152 @@
+"""DescribeConfigs, AlterConfigs and IncrementalAlterConfigs: our settings under Kafka's names."""
+
+from collections.abc import Iterable, Mapping
+
+import msgspec
+
+from broker.kafka import errors
+from broker.kafka.caller import Caller
+from broker.kafka.codec import Fields
+from broker.kafka.errors import code_for, message_of
+from tailrace import _wire as wire
+from tailrace._errors import InvalidArgumentError, InvalidSettingError, TailraceError
+from tailrace._values import SettingValue
+from workers.api.kafka import TryAlter
+from workers.api.topics import BROKER_NAMES
+
+_TOPIC, _BROKER = 2, 4
+_OWN, _STATIC, _DEFAULT = 1, 4, 5
+"""Where a value comes from."""
+_SET, _DELETE, _APPEND, _SUBTRACT = range(4)
+_RENAMED = {"min.insync.replicas": "min_replicas", "remote.storage.enable": "tiered"}
+_KAFKA_NAMES = {ours: theirs for theirs, ours in _RENAMED.items()} | {
+    "log_roll_hours": "log.roll.ms",
+    "log_retention_hours": "log.retention.ms",
+    "default_replicas": "default.replication.factor",
+    "default_min_replicas": "min.insync.replicas",
+}
+_FIXED = {
+    "compression.type": "producer",
+    "message.timestamp.type": "CreateTime",
+    "min.compaction.lag.ms": "0",
+    "unclean.leader.election.enable": "false",
+}
+"""What holds for every topic. To ask for just that is no error."""
+_KEPT = ("cleanup_policy", "tiered", "replicas", "min_replicas")
+"""AlterConfigs resets what it does not name. For these, that could lose records."""
+
+
+def _our_name(name: str) -> str:
+    return _RENAMED.get(name, name.replace(".", "_"))
+
+
+def settings_from(configs: Iterable[Fields]) -> dict[str, SettingValue]:
+    settings: dict[str, SettingValue] = {}
+    for each in configs:
+        if each.name not in _FIXED:
+            settings[_our_name(each.name)] = each.value
+        elif each.value is not None and each.value.lower() != _FIXED[each.name].lower():
+            raise InvalidSettingError(f"{each.name} is always {_FIXED[each.name]} in Tailrace")
+    return settings
+
+
+def _entries(values: Mapping[str, object], source: int, *, read_only: bool) -> list[Fields]:
+    return [
+        Fields(
+            name=_KAFKA_NAMES.get(name, name.replace("_", ".")),
+            value=str(value).lower() if isinstance(value, bool) else str(value),
+            read_only=read_only,
+            config_source=source,
+            is_sensitive=False,
+            synonyms=(),
+        )
+        for name, value in values.items()
+    ]
+
+
+async def _topic(caller: Caller, resource: Fields) -> tuple[dict[str, SettingValue], set[str]]:
+    """Its settings, and the names of those that are its own."""
+    if resource.resource_type != _TOPIC:
+        raise InvalidArgumentError("only topics have settings that can be changed while it runs")
+    name = resource.resource_name
+    (topic,) = (await caller.ask(wire.GetMetadata([name]), wire.Metadata)).topics
+    return topic.settings, set(caller.directory.catalog.topic(name).settings)
+
+
+async def _described(caller: Caller, resource: Fields) -> list[Fields]:
+    if resource.resource_type == _BROKER:
+        defaults = msgspec.structs.asdict(caller.settings.topic_defaults)
+        shown = {name: defaults[default_of] for name, default_of in BROKER_NAMES.items()}
+        shown |= {
+            "num.partitions": 1,
+            "auto.create.topics.enable": caller.settings.auto_create_topics,
+        }
+        return _entries(shown, _STATIC, read_only=True)
+    settings, own = await _topic(caller, resource)
+    return [
+        *_entries({k: v for k, v in settings.items() if k in own}, _OWN, read_only=False),
+        *_entries({k: v for k, v in settings.items() if k not in own}, _DEFAULT, read_only=False),
+        *_entries(_FIXED, _DEFAULT, read_only=True),
+    ]
+
+
+def _result(
+    resource: Fields, error: TailraceError | None, configs: Iterable[Fields] = ()
+) -> Fields:
+    return Fields(
+        error_code=code_for(error, errors.TOPIC),
+        error_message=message_of(error),
+        resource_type=resource.resource_type,
+        resource_name=resource.resource_name,
+        configs=list(configs),
+    )
+
+
+async def describe_configs(caller: Caller, request: Fields) -> Fields:
+    results = []
+    for resource in request.resources:
+        wanted = set(resource.configuration_keys or ())
+        try:
+            found = await _described(caller, resource)
+            results.append(
+                _result(resource, None, (e for e in found if e.name in wanted or not wanted))
+            )
+        except TailraceError as error:
+            results.append(_result(resource, error))
+    return Fields(results=results)
+
+
+def _apply_operation(config: Fields, settings: Mapping[str, SettingValue]) -> None:
+    """Leave in `value` what the setting is to become."""
+    operation = config.config_operation
+    if operation in (_APPEND, _SUBTRACT) and config.name == "cleanup.policy":
+        has, given = (set(str(v).split(",")) for v in (settings["cleanup_policy"], config.value))
+        config.value = ",".join(sorted(has | given if operation == _APPEND else has - given))
+    elif operation == _DELETE:
+        config.value = None
+    elif operation != _SET:
+        raise InvalidSettingError(f"{config.name!r:.100} can only be set or deleted")
+
+
+async def _alter(caller: Caller, request: Fields, *, incremental: bool) -> Fields:
+    kind, responses = TryAlter if request.validate_only else wire.AlterTopic, []
+    for resource in request.resources:
+        try:
+            settings, own = await _topic(caller, resource)
+            for config in resource.configs if incremental else ():
+                _apply_operation(config, settings)
+            resets = dict.fromkeys(() if incremental else own.difference(_KEPT))
+            changes = {**resets, **settings_from(resource.configs)}
+            await caller.ask(kind(resource.resource_name, None, changes), wire.Done)
+            responses.append(_result(resource, None))
+        except TailraceError as error:
+            responses.append(_result(resource, error))
+    return Fields(responses=responses)
+
+
+async def alter_configs(caller: Caller, request: Fields) -> Fields:
+    return await _alter(caller, request, incremental=False)
+
+
+async def incremental_alter_configs(caller: Caller, request: Fields) -> Fields:
+    return await _alter(caller, request, incremental=True)
