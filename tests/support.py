@@ -121,6 +121,10 @@ class Served:
     def log(self):
         return self._log.read_text()
 
+    @property
+    def kafka(self):
+        return re.search(r"Kafka clients: (\S+);", self.log)[1]
+
     def children(self):
         return psutil.Process(self.process.pid).children(recursive=True)
 

@@ -1,6 +1,7 @@
 """The programs in examples/, run as their docstrings say, and stopped as production would."""
 
 import contextlib
+import json
 import sqlite3
 import subprocess
 import sys
@@ -89,3 +90,17 @@ def test_the_service_stops_cleanly_and_repeats_nothing(url, admin, topic, run):
         assert service.wait() == 0
         assert admin.describe_group("service").members == []
     assert lines == [f"0 {offset}\n" for offset in range(committed(admin, "service"))]
+
+
+def test_faststream_runs_a_pipeline_through_the_gateway(shared_broker, url, admin):
+    produce(url, "orders", [b'{"fruit": "pear", "count": 2}', b'{"fruit": "plum", "count": 1}'])
+    admin.create_topic("invoices")
+    script = ROOT / "examples/faststream_pipeline.py"
+    with subprocess.Popen([sys.executable, script, shared_broker.bootstrap_servers]) as app:
+        try:
+            wait_until(lambda: len(values(url, "invoices")) == 2)
+        finally:
+            app.terminate()
+    assert app.returncode == 0
+    assert [json.loads(each)["cents"] for each in values(url, "invoices")] == [80, 25]
+    assert admin.describe_group("pricing").partitions[0].lag == 0

@@ -5,6 +5,7 @@ import click
 from loadtest.bench import (
     coordination,
     footprint,
+    gateway,
     harness,
     operations,
     overload,
@@ -27,6 +28,7 @@ _MODULES = (
     overload,
     tiering,
     replication,
+    gateway,
     soak,
 )
 SUITES: dict[str, harness.Suite] = {

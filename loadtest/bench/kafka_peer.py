@@ -1,4 +1,4 @@
-"""confluent-kafka, producing into librdkafka's own in-memory mock of a cluster."""
+"""confluent-kafka: into librdkafka's own in-memory mock of a cluster, or through our gateway."""
 
 import os
 import time
@@ -7,33 +7,53 @@ from confluent_kafka import Consumer, Producer, TopicPartition
 
 from tuning.trials import check_count
 
-_TOPIC = "events"
+_PATIENCE_SECONDS = 60
+_RECORDS_PER_CALL = 1000
 
 
-def produce(count: int, size: int) -> float:
-    """Records a second, one `produce` call each, up to the last ack."""
-    producer = Producer(
-        {"test.mock.num.brokers": 1, "log_level": 0, "queue.buffering.max.messages": count + 1}
-    )
+def produce(count: int, size: int, servers: str | None = None, topic: str = "events") -> float:
+    """Records a second, one `produce` call each, up to the last ack. By default into the mock."""
+    where = {"bootstrap.servers": servers} if servers else {"test.mock.num.brokers": 1}
+    room = {"queue.buffering.max.messages": count + 1, "queue.buffering.max.kbytes": 2**31 - 1}
+    producer = Producer({**where, **room, "log_level": 0})
     value = os.urandom(size)
-    producer.produce(_TOPIC, value)
-    producer.flush(60)
+    producer.produce(topic, value)
+    producer.flush(_PATIENCE_SECONDS)
     started = time.perf_counter()
     for _ in range(count):
-        producer.produce(_TOPIC, value)
-    producer.flush(600)
+        producer.produce(topic, value)
+    producer.flush(10 * _PATIENCE_SECONDS)
     seconds = time.perf_counter() - started
-    check_count("confluent-kafka", _stored(producer), count + 1)
+    check_count("confluent-kafka", _stored(producer, topic), count + 1)
     return count / seconds
 
 
-def _stored(producer: Producer) -> int:
-    cluster = producer.list_topics(_TOPIC, 60)
-    (mock,) = cluster.brokers.values()
-    address = f"{mock.host}:{mock.port}"
-    consumer = Consumer({"bootstrap.servers": address, "group.id": "count", "log_level": 0})
+def _consumer(servers: str) -> Consumer:
+    return Consumer({"bootstrap.servers": servers, "group.id": "bench", "log_level": 0})
+
+
+def _stored(producer: Producer, topic: str) -> int:
+    cluster = producer.list_topics(topic, _PATIENCE_SECONDS)
+    (broker,) = cluster.brokers.values()
+    consumer = _consumer(f"{broker.host}:{broker.port}")
     try:
-        partitions = [TopicPartition(_TOPIC, each) for each in cluster.topics[_TOPIC].partitions]
-        return sum(consumer.get_watermark_offsets(each, 60)[1] for each in partitions)
+        partitions = [TopicPartition(topic, each) for each in cluster.topics[topic].partitions]
+        return sum(consumer.get_watermark_offsets(p, _PATIENCE_SECONDS)[1] for p in partitions)
     finally:
         consumer.close()
+
+
+def consume(servers: str, topic: str, count: int) -> None:
+    """All of partition 0."""
+    consumer, seen = _consumer(servers), 0
+    try:
+        consumer.assign([TopicPartition(topic, 0, 0)])
+        while seen < count:
+            wanted = min(count - seen, _RECORDS_PER_CALL)
+            if not (records := consumer.consume(wanted, _PATIENCE_SECONDS)):
+                break
+            seen += len(records)
+            check_count("confluent-kafka's offset", (records[-1].offset() or 0) + 1, seen)
+    finally:
+        consumer.close()
+    check_count("confluent-kafka", seen, count)

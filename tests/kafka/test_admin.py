@@ -1,0 +1,130 @@
+"""Kafka's admin clients."""
+
+import pytest
+from confluent_kafka import ConsumerGroupState, ConsumerGroupTopicPartitions, KafkaException
+from confluent_kafka import TopicPartition as Place
+from confluent_kafka.admin import (
+    AdminClient,
+    AlterConfigOpType,
+    ConfigEntry,
+    ConfigResource,
+    NewPartitions,
+    NewTopic,
+)
+from kafka.admin import KafkaAdminClient
+
+import tailrace
+from tests.support import produce, values
+
+
+@pytest.fixture
+def theirs(bootstrap):
+    return AdminClient({"bootstrap.servers": bootstrap})
+
+
+def only(futures):
+    (future,) = futures.values()
+    return future.result(60)
+
+
+def refusal(futures):
+    with pytest.raises(KafkaException) as raised:
+        only(futures)
+    return raised.value.args[0].name()
+
+
+def test_a_topic_is_made_grown_trimmed_and_deleted(theirs, url, admin, topic):
+    config = {"retention.ms": "86400000", "cleanup.policy": "delete,compact"}
+    new = NewTopic(topic, 2, 1, config=config | {"message.timestamp.type": "CreateTime"})
+    only(theirs.create_topics([new], validate_only=True))
+    assert topic not in admin.list_topics()
+    only(theirs.create_topics([new]))
+    assert refusal(theirs.create_topics([new])) == "TOPIC_ALREADY_EXISTS"
+    only(theirs.create_partitions([NewPartitions(topic, 9)], validate_only=True))
+    only(theirs.create_partitions([NewPartitions(topic, 3)]))
+    for count in (2, 3):
+        assert (
+            refusal(theirs.create_partitions([NewPartitions(topic, count)])) == "INVALID_PARTITIONS"
+        )
+    settings = admin.describe_topic(topic).settings
+    assert (settings["retention_ms"], settings["cleanup_policy"]) == (86_400_000, "compact,delete")
+    assert sorted(theirs.list_topics(timeout=60).topics[topic].partitions) == [0, 1, 2]
+    produce(url, topic, [b"a", b"b", b"c"], keys=[b"1", b"2", b"3"], partition=0)
+    assert only(theirs.delete_records([Place(topic, 0, 2)])).low_watermark == 2
+    assert values(url, topic) == [b"c"]
+    assert only(theirs.delete_records([Place(topic, 0, -1)])).low_watermark == 3
+    only(theirs.delete_topics([topic]))
+    assert topic not in admin.list_topics()
+    assert refusal(theirs.delete_topics([topic])) == "UNKNOWN_TOPIC_OR_PART"
+
+
+def test_a_topic_that_cannot_be_is_refused_by_its_cause(theirs, admin, topic):
+    for error, new in [
+        ("TOPIC_EXCEPTION", NewTopic("../x", 1, 1)),
+        ("INVALID_PARTITIONS", NewTopic(topic, 20_000, 1)),
+        ("INVALID_REPLICATION_FACTOR", NewTopic(topic, 1, 3)),
+        ("INVALID_REPLICA_ASSIGNMENT", NewTopic(topic, 1, replica_assignment=[[0]])),
+        ("INVALID_CONFIG", NewTopic(topic, 1, 1, config={"retention.ms": "soon"})),
+        ("INVALID_CONFIG", NewTopic(topic, 1, 1, config={"preallocate": "true"})),
+        ("INVALID_CONFIG", NewTopic(topic, 1, config={"message.timestamp.type": "LogAppendTime"})),
+    ]:
+        assert refusal(theirs.create_topics([new])) == error
+    assert topic not in admin.list_topics()
+
+
+@pytest.mark.filterwarnings("ignore:alter_configs has been deprecated")
+def test_configs_are_described_and_altered_both_ways(theirs, admin, topic):
+    def shown():
+        entries = only(theirs.describe_configs([ConfigResource("topic", topic)])).values()
+        return {entry.name: entry.value for entry in entries if not entry.is_default}
+
+    def change(name, operation, value=None):
+        entry = ConfigEntry(name, value, incremental_operation=AlterConfigOpType[operation])
+        resource = ConfigResource("topic", topic, incremental_configs=[entry])
+        return theirs.incremental_alter_configs([resource])
+
+    admin.create_topic(topic, retention_ms="1h", segment_ms=5000)
+    only(change("cleanup.policy", "APPEND", "compact"))
+    only(change("segment.ms", "DELETE"))
+    only(change("max.message.bytes", "SET", "1000"))
+    assert refusal(change("cleanup.policy", "SET", "ephemeral")) == "INVALID_CONFIG"
+    kept = {"cleanup.policy": "compact,delete", "remote.storage.enable": "false"}
+    assert shown() == kept | {"retention.ms": "3600000", "max.message.bytes": "1000"}
+    only(theirs.alter_configs([ConfigResource("topic", topic, {"retention.bytes": "5"})]))
+    assert shown() == kept | {"retention.bytes": "5"}
+    broker = only(theirs.describe_configs([ConfigResource("broker", "0")]))
+    assert broker["log.retention.ms"].value == "604800000"
+
+
+def test_groups_of_native_consumers_are_listed_described_and_deleted(theirs, url, admin, topic):
+    produce(url, topic, [b"a"])
+    with tailrace.Consumer(url, topic, group=topic) as consumer:
+        assert consumer.poll(60)
+        consumer.commit()
+        listed = theirs.list_consumer_groups(states={ConsumerGroupState.STABLE}).result(60).valid
+        assert topic in [group.group_id for group in listed]
+        (member,) = only(theirs.describe_consumer_groups([topic])).members
+        assert member.assignment.topic_partitions == [Place(topic, 0)]
+        assert refusal(theirs.delete_consumer_groups([topic])) == "NON_EMPTY_GROUP"
+    assert only(theirs.describe_consumer_groups([topic])).state == ConsumerGroupState.EMPTY
+    offsets = only(theirs.list_consumer_group_offsets([ConsumerGroupTopicPartitions(topic)]))
+    assert [(each.topic, each.offset) for each in offsets.topic_partitions] == [(topic, 1)]
+    only(theirs.delete_consumer_groups([topic]))
+    assert topic not in admin.list_groups()
+    assert refusal(theirs.delete_consumer_groups([topic])) == "GROUP_ID_NOT_FOUND"
+
+
+def test_the_cluster_is_described(theirs, kafka, bootstrap):
+    described = theirs.describe_cluster().result(60)
+    assert [f"{node.host}:{node.port}" for node in described.nodes] == [bootstrap]
+    assert kafka.call("DescribeCluster").cluster_id == described.cluster_id
+
+
+def test_kafka_pythons_admin_works_too(bootstrap, admin, topic):
+    client = KafkaAdminClient(bootstrap_servers=bootstrap)
+    client.create_topics({topic: {"num_partitions": 2, "replication_factor": 1}})
+    client.create_partitions({topic: 3})
+    assert len(client.describe_topics([topic])[0]["partitions"]) == 3
+    client.delete_topics([topic])
+    client.close()
+    assert topic not in admin.list_topics()
