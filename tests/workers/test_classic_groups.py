@@ -131,7 +131,7 @@ def test_no_partition_has_two_members_that_may_commit_and_the_group_settles(seed
     def disturb():
         number, what = world.dice.randrange(len(members)), world.dice.random()
         if not world.faulty:
-            return None
+            return
         if what < 0.3:
             broker.crash()
             return
