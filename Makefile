@@ -14,7 +14,8 @@ cluster-demo: .venv/dev
 	$(BIN)/python -m loadtest.cluster_demo
 
 test: lint
-	$(BIN)/python -c 'import workers.worker'  # Compiles the kernels once, for all that follow.
+	# Compile the kernels once, for all that follow.
+	$(BIN)/python -c 'import workers.worker, tailrace._records.columns'
 	$(BIN)/pytest --numprocesses 3 --dist worksteal $(ARGS)
 
 lint: .venv/dev

@@ -1,7 +1,4 @@
-"""Atomic access to aligned 64-bit words of a buffer. Each name states its memory ordering.
-
-They compile in a moment, so they are not cached and need no writable folder.
-"""
+"""Atomic access to aligned 64-bit words of a buffer. Each name states its memory ordering."""
 
 from collections.abc import Callable
 from typing import Any
@@ -35,12 +32,24 @@ def _exchange_typer(_: Any, buffer: Any, at: Any, value: Any) -> Any:
 
 _load = intrinsic(_load_typer)
 _exchange = intrinsic(_exchange_typer)
-_compiled = numba.njit(_nrt=False)
 
-load_seq_cst: Callable[[memoryview, int], int] = _compiled(
-    lambda buffer, at: _load(buffer, at)
-).compile((_BUFFER, _int))
 
+def _compiled(function: Callable[..., int], *types: Any) -> Any:
+    try:
+        return numba.njit(cache=True, _nrt=False)(function).compile(types)
+    except (RuntimeError, OSError):  # No cache folder is writable, or its disk is full.
+        return numba.njit(_nrt=False)(function).compile(types)
+
+
+def _load_word(buffer: memoryview, at: int) -> Any:
+    return _load(buffer, at)
+
+
+def _exchange_word(buffer: memoryview, at: int, value: int) -> Any:
+    return _exchange(buffer, at, value)
+
+
+load_seq_cst: Callable[[memoryview, int], int] = _compiled(_load_word, _BUFFER, _int)
 exchange_seq_cst: Callable[[memoryview, int, int], int] = _compiled(
-    lambda buffer, at, value: _exchange(buffer, at, value)
-).compile((_BUFFER, _int, _int))
+    _exchange_word, _BUFFER, _int, _int
+)

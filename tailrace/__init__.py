@@ -4,6 +4,7 @@ This package owns the public names, the wire messages and the record format. It 
 the broker's packages, and loads numba only when a producer or a consumer is made.
 """
 
+from tailrace._batch import RecordBatch
 from tailrace._client.blocking import Admin, Consumer, Producer, Receipt
 from tailrace._embedded import EmbeddedBroker
 from tailrace._errors import (
@@ -93,6 +94,7 @@ __all__ = [
     "RebalancedError",
     "Receipt",
     "Record",
+    "RecordBatch",
     "RecordTooLargeError",
     "StartupError",
     "StorageError",

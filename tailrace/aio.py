@@ -13,8 +13,9 @@ from collections.abc import AsyncIterator, Callable, Generator, Iterable, Iterat
 from types import TracebackType
 from typing import Any, Self
 
+from tailrace._batch import RecordBatch
 from tailrace._client import admin, consumer, membership, producer
-from tailrace._client.consumer import Ends
+from tailrace._client.consumer import Ends, Item
 from tailrace._client.group_admin import GroupAdminCore, Places
 from tailrace._client.group_consumer import Enlistment, Offsets, in_group, make_core
 from tailrace._client.keys import KeyFile, load_keys
@@ -243,7 +244,8 @@ class Consumer(consumer.Positions):
     async def _open(self) -> consumer.ConsumerCore:
         async with self._opening:
             if self._opened is None:
-                await asyncio.to_thread(importlib.import_module, "tailrace._records.unpacker")
+                for module in ("tailrace._records.unpacker", "tailrace._records.columns"):
+                    await asyncio.to_thread(importlib.import_module, module)
                 core = self._made = self._made or make_core(self._session, self._options)
                 await self._driver.run(core.open())
                 self._opened = core
@@ -262,9 +264,17 @@ class Consumer(consumer.Positions):
         """Return the records that are ready. Empty means the broker had none for `timeout`."""
         core = self._opened or await self._open()
         deadline = core.deadline(timeout, max_records)
-        while await self._driver.run(core.wait(deadline)):
-            if not await self._call_back() and (records := core.take_list(max_records)):
-                return records
+        return await self._poll(deadline, lambda: core.take_list(max_records))
+
+    async def poll_batches(self, timeout: float = 1.0) -> list[RecordBatch]:
+        """Like `poll`, but by column, which is several times faster."""
+        core = self._opened or await self._open()
+        return await self._poll(core.deadline(timeout, None), core.take_batches)
+
+    async def _poll(self, deadline: float, take: Callable[[], list[Item]]) -> list[Item]:
+        while await self._driver.run(self._core.wait(deadline)):
+            if not await self._call_back() and (taken := take()):
+                return taken
         return []
 
     def read_to_end(self) -> AsyncIterator[Record]:

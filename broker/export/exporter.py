@@ -153,9 +153,11 @@ class Exporter:
             self._say(f"Gap: {content}")
             yield end
             return
-        for columns, reached in read_columns(content, offset, end.offset, self._inflater):
-            self._rows.add(partition, columns)
-            yield Position(reached, end.epoch)
+        while content and offset < end.offset:
+            wanted = range(offset, end.offset)
+            batch, offset, content = read_columns(content, "", partition, wanted, self._inflater)
+            self._rows.add(batch)
+            yield Position(offset, end.epoch)
 
     # Writing
 

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from broker.export import json_columns
 from broker.export.ledger import Fields
-from broker.export.rows import SCHEMA
 from tailrace._limits import MIB
+from tailrace._records.arrow import SCHEMA
 
 _DAY_MS = 86_400_000
 _FIRST_DATE = date(1970, 1, 1)

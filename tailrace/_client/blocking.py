@@ -8,8 +8,9 @@ from itertools import chain
 from types import TracebackType
 from typing import Self
 
+from tailrace._batch import RecordBatch
 from tailrace._client import admin, consumer, membership, producer
-from tailrace._client.consumer import Ends
+from tailrace._client.consumer import Ends, Item
 from tailrace._client.group_admin import GroupAdminCore, Places
 from tailrace._client.group_consumer import Enlistment, Offsets, in_group, make_core
 from tailrace._client.keys import KeyFile, load_keys
@@ -225,11 +226,16 @@ class Consumer(consumer.Positions):
     def poll(self, timeout: float = 1.0, max_records: int | None = None) -> list[Record]:
         """Return the records that are ready. Empty means the broker had none for `timeout`."""
         deadline = self._core.deadline(timeout, max_records)
+        return self._poll(deadline, lambda: self._core.take_list(max_records))
+
+    def poll_batches(self, timeout: float = 1.0) -> list[RecordBatch]:
+        """Like `poll`, but by column, which is several times faster."""
+        return self._poll(self._core.deadline(timeout, None), self._core.take_batches)
+
+    def _poll(self, deadline: float, take: Callable[[], list[Item]]) -> list[Item]:
         while self._driver.run(self._core.wait(deadline)):
-            if not self._call_back() and (
-                records := self._driver.call(self._core.take_list, max_records)
-            ):
-                return records
+            if not self._call_back() and (taken := self._driver.call(take)):
+                return taken
         return []
 
     def read_to_end(self) -> Iterator[Record]:

@@ -11,8 +11,9 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import islice
 from operator import attrgetter, length_hint
-from typing import TYPE_CHECKING, get_args
+from typing import TYPE_CHECKING, TypeVar, get_args
 
+from tailrace._batch import RecordBatch
 from tailrace._client import arguments
 from tailrace._client.admin import AdminCore, Place
 from tailrace._client.fetcher import Cursor, Fetcher
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
 
 Key = tuple[str, int]
 Ends = dict[Cursor, int]
+Item = TypeVar("Item", Record, RecordBatch)
 
 DEFAULT_FETCH_BYTES = MIB
 _CHUNK_BYTES = 256 * KIB
@@ -89,9 +91,9 @@ class ConsumerCore:
     """Making one loads numba."""
 
     def __init__(self, session: Session, options: ConsumerOptions) -> None:
-        from tailrace._records import compression, unpacker
+        from tailrace._records import columns, compression, unpacker
 
-        self._kernels = unpacker
+        self._kernels, self._columns = unpacker, columns
         self._inflater = compression.Inflater()
         self._session = session
         self._options = options
@@ -332,12 +334,21 @@ class ConsumerCore:
 
     def take_list(self, max_records: int | None) -> list[Record]:
         """Like `take`, but go on through what is ready, and stop before a gap or an error."""
-        records: list[Record] = []
+        return self._collect(lambda _: self._take(), max_records)
+
+    def take_batches(self) -> list[RecordBatch]:
+        """Like `take_list`, by column."""
+        return self._collect(self._take_columns)
+
+    def _collect(
+        self, take: Callable[[Cursor], Iterator[Item]], most: int | None = None
+    ) -> list[Item]:
+        records: list[Item] = []
         began: dict[Cursor, tuple[int, int]] = {}
         try:
             for _ in range(_MAX_POLL_CHUNKS):
                 cursor = self._next_cursor()
-                if cursor is None or len(records) == max_records:
+                if cursor is None or len(records) == most:
                     break
                 if not (self._busy() or isinstance(cursor.pieces[0].content, memoryview)):
                     if not records:
@@ -345,12 +356,33 @@ class ConsumerCore:
                         self._take()
                     break
                 began.setdefault(cursor, (self._position(cursor), cursor.epoch))
-                records += islice(self._take(), max_records and max_records - len(records))
+                records += islice(take(cursor), most and most - len(records))
         except BaseException:  # Ctrl-C too: the caller gets none of these records.
             for cursor, place in began.items():
                 self._move(cursor, *place)
             raise
         return records
+
+    def _take_columns(self, cursor: Cursor) -> Iterator[RecordBatch]:
+        if self._busy():  # The caller has taken part of this piece as records.
+            self._rewind(cursor)
+            return
+        content, next_offset, epoch = piece = cursor.pieces[0]
+        assert isinstance(content, memoryview)
+        self._kernels.check_intact(content, next_offset)
+        batch, offset, rest = self._columns.read_columns(
+            content,
+            cursor.topic,
+            cursor.partition,
+            range(cursor.offset, next_offset),
+            self._inflater,
+        )
+        cursor.pieces[0] = piece._replace(content=rest)
+        self._note_decoded(cursor, batch.offsets.item(-1) if batch else None, offset, epoch)
+        if not rest:
+            self._pass(cursor)
+        if batch:
+            yield batch
 
     def _decode_next(self, cursor: Cursor) -> None:
         self._current = cursor
@@ -371,13 +403,19 @@ class ConsumerCore:
             self._rewind(cursor)
             raise
         self._chunk, self._unhanded = chunk, iter(chunk)
-        follows_on = cursor.skipped.stop == cursor.offset
-        first_skipped = cursor.skipped.start if follows_on else cursor.offset
-        cursor.offset, cursor.epoch = self._unpacker.offset, epoch
-        if self._unpacker.finished:
+        finished = self._unpacker.finished
+        offset = next_offset if finished else self._unpacker.offset
+        self._note_decoded(cursor, chunk[-1].offset if chunk else None, offset, epoch)
+        if finished:
             self._unpacker = None
             self._pass(cursor)
-        cursor.skipped = range(chunk[-1].offset + 1 if chunk else first_skipped, cursor.offset)
+
+    def _note_decoded(self, cursor: Cursor, last: int | None, offset: int, epoch: int) -> None:
+        """`last` is the offset of the last record among those before `offset`."""
+        follows_on = cursor.skipped.stop == cursor.offset
+        first_skipped = cursor.skipped.start if follows_on else cursor.offset
+        cursor.skipped = range(first_skipped if last is None else last + 1, offset)
+        cursor.offset, cursor.epoch = offset, epoch
 
     def _pass(self, cursor: Cursor) -> None:
         """Move the cursor past its first piece, and to the back of the line."""

@@ -1,14 +1,12 @@
-"""Turns fetched batches into columns, in the layout of Arrow's large types.
+"""Turns fetched batches into columns, which point into the batches' own bytes.
 
 One kernel finds where each record's fields lie, and another copies one field of every record.
 """
 
-from collections.abc import Iterator
-from typing import NamedTuple
-
 import numpy as np
 from numpy.typing import NDArray
 
+from tailrace._batch import RecordBatch
 from tailrace._errors import InvalidRecordError
 from tailrace._limits import MIB
 from tailrace._records import layout
@@ -22,31 +20,12 @@ from tailrace._records.walk import DAMAGED, batch_bytes
 
 _RUN_BYTES = MIB
 _MALFORMED = -1
+_SMALLEST_RECORD_BYTES = 7
 
-# The rows of the table of records, and of that of headers. A span takes two: start and length.
-_OFFSET, _TIMESTAMP, _HEADERS_END, _KEY, _VALUE, _RECORD_ROWS = 0, 1, 2, 3, 5, 7
+# The rows of the table of records, as `RecordBatch` has them, and of that of headers. A span takes
+# two: start and length.
+_OFFSET, _TIMESTAMP, _KEY, _VALUE, _HEADERS_END, _RECORD_ROWS = 0, 1, 2, 4, 6, 7
 _HEADER_NAME, _HEADER_VALUE, _HEADER_ROWS = 0, 2, 4
-
-
-class Blobs(NamedTuple):
-    """Item `i` is `data[bounds[i]:bounds[i + 1]]` if `present[i]`, and otherwise null."""
-
-    present: NDArray[np.bool_]
-    bounds: NDArray[np.int64]
-    data: NDArray[np.uint8]
-
-
-class Columns(NamedTuple):
-    """Some records of one partition. They share no memory with the batches."""
-
-    offsets: NDArray[np.int64]
-    timestamps_ms: NDArray[np.int64]
-    keys: Blobs
-    values: Blobs
-    header_bounds: NDArray[np.int64]
-    """Record `i` has the headers from `header_bounds[i]` to before `header_bounds[i + 1]`."""
-    header_names: Blobs
-    header_values: Blobs
 
 
 @helper
@@ -62,17 +41,18 @@ def _put_span(table: Table, row: int, index: int, at: int, length: int) -> None:
 
 
 @kernel
-def _plain_bytes(data: Bytes) -> int:
-    """The size of the batches before the first compressed one, or _MALFORMED."""
-    at = 0
+def _plain(data: Bytes) -> tuple[int, int]:
+    """The size of the batches before the first compressed one, or _MALFORMED; and their records."""
+    at = count = 0
     while at < len(data):
         size = _whole_batch_bytes(data, at)
         if size == DAMAGED:
-            return _MALFORMED
+            return _MALFORMED, 0
         if u16(data, at + layout.ATTRIBUTES_AT) & layout.CODEC_MASK:
             break
+        count += min(max(0, i32(data, at + layout.COUNT_AT)), size // _SMALLEST_RECORD_BYTES)
         at += size
-    return at
+    return at, count
 
 
 @kernel
@@ -124,63 +104,60 @@ def _locate(
 
 
 @kernel
-def _gather(data: Bytes, table: Table, row: int, out: Bytes) -> int:
+def _gather(data: Bytes, spans: Table, out: Bytes) -> int:
     out_at = 0
-    for index in range(table.shape[1]):
-        if table[row + 1, index] > 0:
-            out_at = copy(out, out_at, data, table[row, index], table[row + 1, index])
+    for index in range(spans.shape[1]):
+        if spans[1, index] > 0:
+            out_at = copy(out, out_at, data, spans[0, index], spans[1, index])
     return out_at
 
 
-def _blobs(data: Bytes, table: Table, row: int) -> Blobs:
-    lengths = table[row + 1]
+def gather(
+    data: Bytes, starts: NDArray[np.int64], lengths: NDArray[np.int64]
+) -> tuple[NDArray[np.int64], NDArray[np.uint8]]:
+    """Copy those spans end to end. Return the bounds between them, and the bytes."""
     bounds = np.zeros(len(lengths) + 1, np.int64)
     np.cumsum(np.maximum(lengths, 0), out=bounds[1:])
     out = np.empty(bounds[-1], np.uint8)
-    _gather(data, table, row, out.data)
-    return Blobs(lengths != NULL, bounds, out)
+    _gather(data, np.stack((starts, lengths)), out.data)
+    return bounds, out
 
 
-def _tables(records: int, headers: int) -> tuple[Table, Table]:
-    return np.empty((_RECORD_ROWS, records), np.int64), np.empty((_HEADER_ROWS, headers), np.int64)
-
-
-def _malformed(offset: int) -> InvalidRecordError:
-    return InvalidRecordError(f"a batch at or after offset {offset} is malformed")
+def _next_run(batches: memoryview, inflater: Inflater) -> tuple[memoryview, memoryview]:
+    """Some of the first batches, uncompressed, and the rest. Plain ones alone are not copied."""
+    run = bytearray()
+    while batches and len(run) < _RUN_BYTES:
+        size, _ = _plain(batches)
+        if size == len(batches) and not run:
+            return batches, batches[size:]
+        if size == _MALFORMED:
+            raise InvalidRecordError("a fetched batch is cut short")
+        if size:
+            run += batches[:size]
+        else:
+            size = layout.read_header(batches).length + layout.UNCOUNTED_BYTES
+            run += inflater.inflate(batches[:size])
+        batches = batches[size:]
+    return memoryview(run), batches
 
 
 def read_columns(
-    batches: memoryview, offset: int, stop_offset: int, inflater: Inflater
-) -> Iterator[tuple[Columns, int]]:
-    """The records from `offset` to before `stop_offset`, each lot with the offset to go on from.
+    batches: memoryview, topic: str, partition: int, offsets: range, inflater: Inflater
+) -> tuple[RecordBatch, int, memoryview]:
+    """The first of the records with those offsets; the offset, and the batches, to go on from.
 
     However far the batches expand, no more than a MiB and one batch is inflated at a time.
     """
-    while batches and offset < stop_offset:
-        run = bytearray()
-        while batches and len(run) < _RUN_BYTES:
-            size = _plain_bytes(batches)
-            if size == _MALFORMED:
-                raise _malformed(offset)
-            if size:
-                run += batches[:size]
-            else:
-                size = layout.read_header(batches).length + layout.UNCOUNTED_BYTES
-                run += inflater.inflate(batches[:size])
-            batches = batches[size:]
-        count, header_count, next_offset = _locate(run, offset, stop_offset, *_tables(0, 0))
-        if count == _MALFORMED:
-            raise _malformed(offset)
-        records, headers = _tables(count, header_count)
-        _locate(run, offset, stop_offset, records, headers)
-        offset = min(max(offset, next_offset), stop_offset)
-        columns = Columns(
-            records[_OFFSET].copy(),
-            records[_TIMESTAMP].copy(),
-            _blobs(run, records, _KEY),
-            _blobs(run, records, _VALUE),
-            np.concatenate(([0], records[_HEADERS_END])),
-            _blobs(run, headers, _HEADER_NAME),
-            _blobs(run, headers, _HEADER_VALUE),
-        )
-        yield columns, offset
+    run, rest = _next_run(batches, inflater)
+    records = np.empty((_RECORD_ROWS, _plain(run)[1]), np.int64)
+    headers = np.empty((_HEADER_ROWS, 0), np.int64)
+    count, header_count, end = _locate(run, offsets.start, offsets.stop, records, headers)
+    if not 0 <= count <= records.shape[1]:
+        raise InvalidRecordError(f"a batch at or after offset {offsets.start} is malformed")
+    if header_count:
+        headers = np.empty((_HEADER_ROWS, header_count), np.int64)
+        _locate(run, offsets.start, offsets.stop, records, headers)
+    records.flags.writeable = False  # `gather` trusts them.
+    data, columns = np.frombuffer(run.toreadonly(), np.uint8), records[:, :count]
+    batch = RecordBatch(topic, partition, data, *columns, headers)  # type: ignore[call-arg]
+    return batch, min(max(offsets.start, end), offsets.stop), rest

@@ -34,6 +34,12 @@ def stamped(rows, codec, offset):
     return batch
 
 
+def lots(data, offset, stop):
+    while data and offset < stop:
+        batch, offset, data = read_columns(memoryview(data), "t", 0, range(offset, stop), INFLATER)
+        yield batch, offset
+
+
 @given(batches, st.integers(0, 5), st.integers(1, 20))
 def test_columns_hold_the_records_in_range_and_no_markers(built, start, count):
     data, expected, offset = bytearray(), [], 0
@@ -44,8 +50,8 @@ def test_columns_hold_the_records_in_range_and_no_markers(built, start, count):
         expected += [] if marker else [(offset + n, *row) for n, row in enumerate(records)]
         offset += max(1, len(records))
     rows, reached = Rows(), None
-    for columns, reached in read_columns(memoryview(data), start, start + count, INFLATER):  # noqa: B007
-        rows.add(0, columns)
+    for batch, reached in lots(data, start, start + count):  # noqa: B007
+        rows.add(batch)
     table = rows.take()
     table.validate(full=True)
     table = table.set_column(2, "timestamp", table["timestamp"].cast(pa.int64()))
@@ -57,23 +63,23 @@ def test_columns_hold_the_records_in_range_and_no_markers(built, start, count):
     assert reached == min(max(start, offset), start + count)
 
 
-def test_any_damaged_byte_gives_an_error_or_columns_no_larger_than_the_batch():
+def test_any_damaged_byte_gives_an_error_or_columns_within_the_batch():
     batch, refused = stamped([(5, b"k", b"value", [("h", b"1")])] * 2, 0, 0), 0
     for at in range(len(batch)):
         for byte in (0, 1, 0x7F, 0xFF):
             damaged = memoryview(batch[:at] + bytes([byte]) + batch[at + 1 :])
             refused += 1
             with contextlib.suppress(InvalidRecordError):
-                for columns, _ in read_columns(damaged, 0, 10, INFLATER):
-                    assert len(columns.keys.data) + len(columns.values.data) < len(batch)
+                for found, _ in lots(damaged, 0, 10):
+                    assert (found.key_starts + found.key_lengths <= len(batch)).all()
+                    assert (found.value_starts + found.value_lengths <= len(batch)).all()
                 refused -= 1
     assert refused
 
 
 def test_batches_that_expand_far_come_a_little_at_a_time():
     data = b"".join(stamped([(1, None, bytes(2**20), [])], 4, offset) for offset in range(8))
-    lots = read_columns(memoryview(data), 0, 8, INFLATER)
-    assert [(len(columns.offsets), reached) for columns, reached in lots] == [
+    assert [(len(batch), reached) for batch, reached in lots(data, 0, 8)] == [
         (1, offset + 1) for offset in range(8)
     ]
 
@@ -82,7 +88,7 @@ def test_a_trickle_keeps_its_order_when_it_is_merged():
     rows = Rows()
     for offset in range(600):
         batch = memoryview(stamped([(1, None, os.urandom(4), [])], 0, offset))
-        rows.add(0, next(read_columns(batch, offset, offset + 1, INFLATER))[0])
+        rows.add(next(lots(batch, offset, offset + 1))[0])
     assert rows.take()["offset"].to_pylist() == list(range(600))
 
 
