@@ -167,7 +167,10 @@ def claim_kafka_address(address: str) -> socket.socket:
     family, deadline = socket.AF_INET6 if ":" in host else socket.AF_INET, time.monotonic() + 1
     while True:
         try:
-            return socket.create_server((host, port), family=family, backlog=socket.SOMAXCONN)
+            server = socket.create_server((host, port), family=family, backlog=socket.SOMAXCONN)
+            # Connections inherit it. Else those of a host that has died would stay for ever.
+            server.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            return server
         except OSError as cause:  # The gateway of a broker that was killed may be the last to go.
             if cause.errno != errno.EADDRINUSE or time.monotonic() > deadline:
                 raise StartupError(f"kafka_listen: cannot listen on {address}: {cause}") from None

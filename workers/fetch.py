@@ -86,10 +86,12 @@ class PendingFetch:
     def _reply(self, parts: list[wire.FetchedPart]) -> wire.Fetched:
         if not isinstance(self._request, FetchAll):
             return wire.Fetched(parts)
-        ranges = [
-            Range(p.topic.name, p.number, p.start_offset, p.stable_offset, p.released_offset)
-            for p in self._watched
-        ]
+        ranges = []
+        for asked in self._request.parts:  # Those past the budget too.
+            with contextlib.suppress(TailraceError):
+                own = self._owned.get(asked)
+                ends = own.start_offset, own.stable_offset, own.released_offset
+                ranges.append(Range(asked.topic, asked.partition, *ends))
         return FetchedAll(parts, ranges=ranges)
 
     def _unwatch(self) -> None:

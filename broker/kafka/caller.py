@@ -49,8 +49,8 @@ class Caller(Account):
         self.host, self._called_host = hosts
         self.directory = station.front.directory
         self.waiting: dict[int, asyncio.Future[Answer]] = {}
-        self.failed: set[tuple[str, int]] = set()
-        """The partitions in which its latest batch was not stored."""
+        self.failed: dict[tuple[str, int], tuple[int, int, int]] = {}
+        """By partition: the producer id, epoch and sequence of the batch that is to come again."""
         self._on_submit = on_submit
         self._ids = itertools.count(1)
 
@@ -70,15 +70,20 @@ class Caller(Account):
         return answer
 
     async def ask(self, request: link.Request, kind: type[Reply]) -> Reply:
-        reply, _ = await self.submit(request)
+        reply = await self._reply_to(request)
         if isinstance(reply, wire.Error):
             raise reply.exception()
         assert isinstance(reply, kind)
         return reply
 
     async def attempt(self, request: link.Request) -> TailraceError | None:
-        reply, _ = await self.submit(request)
+        reply = await self._reply_to(request)
         return reply.exception() if isinstance(reply, wire.Error) else None
+
+    async def _reply_to(self, request: link.Request) -> wire.Body:
+        if (answer := self.submit(request)).done():
+            await asyncio.sleep(0)  # One call may make thousands of these.
+        return (await answer)[0]
 
     def lacks(self, name: str, *rights: Right) -> bool:
         """For choosing among Kafka's errors. The front checks each request for itself."""

@@ -30,8 +30,10 @@ def _gather(caller: Caller, request: Fields, generation: int) -> kafka.NotedComm
                 continue
             if len(note) > kafka.MAX_NOTE_CHARACTERS:
                 each.error_code = Code.offset_metadata_too_large
-            elif each.committed_offset < 0:
+            elif each.committed_offset < 0 and request.get("transactional_id"):
                 each.error_code = Code.offset_out_of_range
+            elif each.committed_offset < 0:  # That is how KafkaJS resets a group.
+                commit.cleared.append(wire.Part(*slot))
             else:
                 commit.parts.append(wire.FetchPart(*slot, offset=each.committed_offset))
                 commit.notes.append(note)
@@ -81,6 +83,8 @@ async def offset_fetch(caller: Caller, request: Fields) -> Fields:
     parts = []
     for topic in request.topics or ():
         for number in topic.partition_indexes:
+            if (topic.name, number) in asked:
+                continue
             asked[topic.name, number] = Code.none
             try:
                 parts.append(wire.Part(*caller.pin(topic.name, number, "consume", "admin")))

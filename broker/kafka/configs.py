@@ -75,6 +75,8 @@ async def _topic(caller: Caller, resource: Fields) -> tuple[dict[str, SettingVal
 
 async def _described(caller: Caller, resource: Fields) -> list[Fields]:
     if resource.resource_type == _BROKER:
+        if resource.resource_name not in ("", own_id := str(caller.this_node.node_id)):
+            raise InvalidArgumentError(f"this is broker {own_id}, and describes no other")
         defaults = msgspec.structs.asdict(caller.settings.topic_defaults)
         shown = {name: defaults[default_of] for name, default_of in BROKER_NAMES.items()}
         shown |= {
@@ -104,7 +106,7 @@ def _result(
 
 async def describe_configs(caller: Caller, request: Fields) -> Fields:
     results = []
-    for resource in request.resources:
+    for resource in {(r.resource_type, r.resource_name): r for r in request.resources}.values():
         wanted = set(resource.configuration_keys or ())
         try:
             found = await _described(caller, resource)

@@ -16,6 +16,7 @@ from broker.kafka.codec import Fields, read_embedded
 from broker.kafka.errors import code_for
 from tailrace import _wire as wire
 from tailrace._errors import GroupActiveError, TailraceError, UnknownGroupError
+from tailrace._limits import MAX_POLL_INTERVAL_MS
 from tailrace._values import GroupMember
 from workers.api import kafka
 from workers.api.topics import GROUPS, coordinator_of
@@ -55,7 +56,7 @@ async def join_group(caller: Caller, request: Fields) -> Fields:
         client_id,
         caller.host,
         request.session_timeout,
-        request.get("rebalance_timeout", request.session_timeout),
+        min(request.get("rebalance_timeout", request.session_timeout), MAX_POLL_INTERVAL_MS),
         [_offer(each, request.protocol_type) for each in request.protocols],
     )
     fresh_id = f"{(instance_id or client_id)[:_CLIENT_ID_CHARACTERS]}-{uuid.uuid4()}"

@@ -19,10 +19,11 @@ from tailrace._errors import (
     FencedError,
     NotEnlistedError,
     OutOfSequenceError,
+    OverloadedError,
     ProtocolError,
     TailraceError,
 )
-from tailrace._limits import MAX_PARTITIONS
+from tailrace._limits import MAX_PARTITIONS, MAX_TOPIC_NAME
 from tailrace._records import layout
 from workers.api.kafka import EnlistAlias, Resume
 
@@ -98,22 +99,40 @@ async def _finish(
     outcome: wire.ProducedPart,
 ) -> int:
     """Return the batch's offset. A partition may have forgotten what Kafka's would know."""
+
+    async def again(kind: type[wire.Produce] = wire.Produce) -> wire.ProducedPart:
+        return _outcomes(await caller.submit(kind([part], "batch"), [batch]), 1)[0]
+
     place = part.topic, part.partition
-    follows_failure = place in caller.failed
-    if outcome.error and part.topic_id:
-        caller.failed.add(place)
+    overtakes = bool(outcome.error) and _note_failure(caller, place, batch)
+    if outcome.error and outcome.error.code == OverloadedError.code:  # It may fit by itself.
+        outcome = await again()
     if outcome.error and outcome.error.code == NotEnlistedError.code and request.transactional_id:
         alias = wire.ProducerId(layout.read_header(batch).producer_id, 0)
         enlist = EnlistAlias(request.transactional_id, alias, [wire.Part(*part.slot)], verify=True)
         await caller.ask(enlist, wire.ProducerId)
-        (outcome,) = _outcomes(await caller.submit(wire.Produce([part], "batch"), [batch]), 1)
+        outcome = await again()
     if outcome.error and outcome.error.code == OutOfSequenceError.code:
-        again = (wire.Produce if follows_failure else Resume)([part], "batch")
-        (outcome,) = _outcomes(await caller.submit(again, [batch]), 1)
+        outcome = await again(wire.Produce if overtakes else Resume)
     if outcome.error:
         raise outcome.error.exception()
-    caller.failed.discard(place)
+    caller.failed.pop(place, None)
     return outcome.offset
+
+
+def _note_failure(caller: Caller, place: tuple[str, int], batch: memoryview) -> bool:
+    """Return whether an earlier batch of the same producer has failed there, and is still due."""
+    if len(batch) < layout.HEADER_BYTES or len(place[0]) > MAX_TOPIC_NAME:
+        return False
+    header = layout.read_header(batch)
+    own = header.producer_id, header.producer_epoch, header.base_sequence
+    due = caller.failed.get(place)
+    if due and due[:2] == own[:2] and due != own:
+        return True
+    if due or len(caller.failed) < MAX_PARTITIONS:
+        caller.failed[place] = own
+        return False
+    return True
 
 
 def _code(caller: Caller, request: Fields, error: TailraceError | None) -> Code:

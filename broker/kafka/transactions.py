@@ -13,9 +13,11 @@ from broker.kafka.commits import transaction_code
 from broker.kafka.errors import code_for
 from tailrace import _wire as wire
 from tailrace._client.identity import random_id
-from tailrace._errors import TailraceError
+from tailrace._errors import FencedError, TailraceError
 from tailrace._limits import MAX_TRANSACTION_TIMEOUT_MS, MIN_TIMEOUT_MS
 from workers.api.kafka import EndAlias, EnlistAlias, InitAlias
+
+_KNOWS_FENCED_VERSION = 4
 
 
 async def init_producer_id(caller: Caller, request: Fields) -> Fields:
@@ -31,6 +33,9 @@ async def init_producer_id(caller: Caller, request: Fields) -> Fields:
             return Fields(error_code=Code.none, producer_id=alias.id, producer_epoch=alias.epoch)
         except TailraceError as error:
             code = code_for(error, errors.TRANSACTION)
+            # Told only of a wrong epoch, a zombie would begin anew, and fence its successor.
+            if isinstance(error, FencedError) and request.version >= _KNOWS_FENCED_VERSION:
+                code = Code.producer_fenced
     return Fields(error_code=code, producer_id=-1, producer_epoch=-1)
 
 

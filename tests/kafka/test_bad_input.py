@@ -12,6 +12,7 @@ from kio.index import load_request_schema
 from kio.serial import entity_reader
 
 import tailrace
+from broker.claims import claim_kafka_address
 from broker.kafka import codec
 from broker.kafka.apis import APIS
 from broker.kafka.framing import Framer
@@ -147,6 +148,19 @@ def test_it_closes_only_that_connection(kafka, bootstrap, sent):
     assert kafka.call("Metadata", topics=[]).brokers
 
 
+def test_a_resource_that_is_asked_for_again_and_again_is_described_once(kafka):
+    asked = [{"resource_type": 4, "resource_name": name} for name in ("0", "1")] * 5000
+    own, other = kafka.call("DescribeConfigs", resources=asked).results
+    assert (own.error_code.name, other.error_code.name) == ("none", "invalid_request")
+
+
+def test_the_listener_notices_dead_hosts():
+    with claim_kafka_address("127.0.0.1:0") as server, socket.socket() as client:
+        client.connect(server.getsockname())
+        with server.accept()[0] as accepted:
+            assert accepted.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
+
+
 def test_clients_that_never_read_or_stop_in_a_frame_cost_bounded_memory(tailrace_broker):
     broker = tailrace_broker
     produce(broker.url, "t", [bytes(8 * 10**6)])
@@ -164,5 +178,6 @@ def test_clients_that_never_read_or_stop_in_a_frame_cost_bounded_memory(tailrace
         for each in stuck[:3]:
             each.socket.sendall(bytes(30 * 10**6))
         wait_until(lambda: gateway.num_fds() < descriptors + 5)
-        assert own_megabytes(gateway) < before + 80
+        # The three that have just sent may go a sweep later than the others.
+        wait_until(lambda: own_megabytes(gateway) < before + 80, 30)
         assert kafka.produce("t", batch(b"light")) == 200

@@ -66,7 +66,7 @@ def test_a_static_member_is_replaced_without_a_rebalance_and_the_old_one_fenced(
 def test_a_silent_member_is_evicted(kafka, join, admin, topic):
     admin.create_topic(topic)
     offers = [{"name": "range", "metadata": b"\0\0\0\0\0\0\xff\xff\xff\xff"}]
-    times = {"session_timeout": 300, "rebalance_timeout": 60_000}
+    times = {"session_timeout": 300, "rebalance_timeout": 2**31 - 1}
     ghost = kafka.call(
         "JoinGroup", 3, group_id=topic, protocol_type="consumer", protocols=offers, **times
     )
@@ -108,11 +108,27 @@ def test_only_a_member_of_the_generation_commits(kafka, join, admin, topic):
 
     admin.create_topic(topic)
     assert (commit(), commit("missing")) == ("none", "unknown_topic_or_partition")
+    assert commit(group_instance_id="assigns-for-itself") == "none"
     wait_until((member := join()).held)
+    assert commit(group_instance_id="assigns-for-itself") == "unknown_member_id"
     own = {"member_id": member.client.memberid()}
     assert commit() == commit(member_id="x", generation_id_or_member_epoch=1) == "unknown_member_id"
     assert commit(**own, generation_id_or_member_epoch=9) == "illegal_generation"
     assert commit(**own, generation_id_or_member_epoch=1) == "none"
+
+
+@pytest.mark.parametrize("reset", [-1, -2])
+def test_a_negative_commit_takes_the_offset_away(kafka, admin, topic, reset):
+    def commit(offset):
+        topics = [{"name": topic, "partitions": [{"committed_offset": offset}]}]
+        response = kafka.call("OffsetCommit", group_id=topic, topics=topics)
+        assert not response.topics[0].partitions[0].error_code
+        asked = [{"name": topic, "partition_indexes": [0] * 20_000}]
+        (found,) = kafka.call("OffsetFetch", group_id=topic, topics=asked).topics[0].partitions
+        return found.committed_offset
+
+    admin.create_topic(topic)
+    assert [commit(offset) for offset in (reset, 5, reset)] == [-1, 5, -1]
 
 
 def test_a_restart_causes_no_rebalance(join, topic):

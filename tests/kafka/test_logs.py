@@ -78,6 +78,12 @@ def test_each_partition_of_a_fetch_gets_its_own_share(kafka, url, admin, topic):
         sizes |= {p.partition_index: len(p.records) // 1000 for p in found.partitions if p.records}
     assert sizes == dict.fromkeys(range(4), 2)
 
+    def ends():
+        found = kafka.call("Fetch", max_bytes=1, topics=[{"topic": topic, "partitions": parts}])
+        return [p.high_watermark for p in found.responses[0].partitions]
+
+    wait_until(lambda: ends() == [3] * 4)  # Of those that no byte was left for, too.
+
 
 def test_acks_0_gets_no_answer_and_a_failure_closes_the_connection(bootstrap, url, admin, topic):
     admin.create_topic(topic)
@@ -130,6 +136,22 @@ def test_a_producer_that_the_partition_has_forgotten_goes_on(kafka, admin, topic
     for sequence in range(50, 55):
         kafka.send("Produce", **producing(topic, producer_batch([b"x"], 77, 0, sequence)))
     assert [kafka.produced() for _ in range(5)] == list(range(5))
+
+
+def test_a_failed_batch_may_come_again_before_those_that_followed_it(kafka, admin, topic):
+    first, second = (producer_batch([b"x"], 77, 0, sequence) for sequence in (50, 51))
+    assert kafka.produce(topic, first, 1) == "unknown_topic_or_partition"
+    admin.create_topic(topic, partitions=2)
+    assert kafka.produce(topic, second, 1) == "out_of_order_sequence_number"
+    assert [kafka.produce(topic, each, 1) for each in (first, second)] == [0, 1]
+
+
+def test_a_request_that_expands_far_is_stored_whole(kafka, admin, topic):
+    admin.create_topic(topic, partitions=12)
+    packed = kafka_batch([(1, None, bytes(7 * 2**20), [])], codec=1)
+    data = [{"name": topic, "partition_data": [{"index": n, "records": packed} for n in range(12)]}]
+    answers = kafka.call("Produce", acks=-1, topic_data=data).responses[0].partition_responses
+    assert [(each.error_code, each.base_offset) for each in answers] == [(0, 0)] * 12
 
 
 def test_offsets_are_found_by_time_and_trimmed_ones_are_out_of_range(kafka, url, admin, topic):

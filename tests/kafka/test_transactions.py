@@ -1,12 +1,14 @@
 """Transactions of Kafka's clients, which keep one producer id and epoch through them all."""
 
 import asyncio
+import contextlib
 
 import psutil
 import pytest
 from aiokafka import AIOKafkaProducer
 from confluent_kafka import Consumer, KafkaError, KafkaException, Producer
 from kafka import KafkaProducer
+from kafka.errors import KafkaError as KafkaPythonError
 
 import tailrace
 from tailrace._records import layout
@@ -164,11 +166,32 @@ def test_after_an_abort_from_outside_nothing_commits_until_the_client_aborts(
 
 def test_only_the_present_producer_can_renew_its_id(kafka, topic):
     old, new = Alias(kafka, topic), Alias(kafka, topic)
-    assert old.init(producer_id=old.id).error_code.name == "invalid_producer_epoch"
+    assert old.init(producer_id=old.id).error_code.name == "producer_fenced"
+    assert old.init(version=3, producer_id=old.id).error_code.name == "invalid_producer_epoch"
     renewed, repeated = (new.init(producer_id=new.id).producer_id for _ in "12")
     assert renewed == repeated != new.id
     assert new.end(False) == "invalid_producer_epoch"
     assert Alias(kafka, topic, 10**8).init().error_code.name == "invalid_transaction_timeout"
+
+
+def test_kafka_pythons_zombie_does_not_take_its_id_back(url, admin, bootstrap, topic):
+    def begun(value):
+        client = KafkaProducer(bootstrap_servers=bootstrap, transactional_id=topic)
+        stack.callback(client.close, 5)
+        client.init_transactions()
+        client.begin_transaction()
+        client.send(topic, value).get(60)
+        return client
+
+    admin.create_topic(topic)
+    with contextlib.ExitStack() as stack:
+        zombie, successor = begun(b"zombie"), begun(b"successor")
+        with pytest.raises(KafkaPythonError):
+            zombie.send(topic, b"late").get(60)
+        with contextlib.suppress(KafkaPythonError):
+            zombie.abort_transaction()
+        successor.commit_transaction()
+    assert values(url, topic) == [b"successor"]
 
 
 def test_offsets_in_an_open_transaction_are_unstable(kafka, admin, topic):

@@ -177,6 +177,8 @@ class NotedCommit(wire.Commit, tag="noted_commit"):
     claim: Claim | None = None
     notes: Annotated[list[str], Meta(max_length=MAX_PARTITIONS)] = []  # noqa: RUF012
     """A text to keep with each offset."""
+    cleared: Annotated[list[wire.Part], Meta(max_length=MAX_PARTITIONS)] = []  # noqa: RUF012
+    """Where the group is to have no offset. Not in a transaction."""
 
 
 class GetNotedCommits(wire.GetCommits, tag="get_noted_commits"):

@@ -266,7 +266,7 @@ class GroupCoordinator:
                         f"member {claimed.id!r} of group {name!r} has lost partition "
                         f"{part.partition} of topic {part.topic!r}"
                     )
-        elif noted and noted.claim:
+        elif noted and noted.claim and (noted.claim.generation >= 0 or self.classic.get(name)):
             self.classic.check_commit(name, noted.claim, now, transactional=bool(request.producer))
         elif not (noted and request.producer and self.classic.get(name)):
             # In a transaction, Kafka's older clients cannot say which member the offsets are of.
@@ -291,7 +291,9 @@ class GroupCoordinator:
             )
             for p, note in zip(request.parts, notes, strict=False)
         ]
-        fresh = [entry for entry in entries if not self.offsets.is_superseded(*entry)]
+        fresh: list[Entry] = [each for each in entries if not self.offsets.is_superseded(*each)]
+        if noted:
+            fresh += [(OffsetKey(name, p.slot), None) for p in noted.cleared if p.slot in known]
         self._record(fresh, now, request.producer)
 
     def _commits(self, request: wire.GetCommits) -> wire.Commits:
