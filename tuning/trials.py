@@ -112,3 +112,16 @@ def consume(to: Broker, topic: str, count: int) -> float:
         seconds = time.perf_counter() - started
     check_count("consume", seen, count)
     return count / seconds
+
+
+def consume_columns(to: Broker, topic: str, count: int) -> float:
+    """Records a second, through `poll_batches`."""
+    url, keys = _target(to)
+    with tailrace.Consumer(url, topic, **keys) as consumer:
+        seen = 0
+        started = time.perf_counter()
+        while seen < count and (batches := consumer.poll_batches(10)):
+            seen += sum(map(len, batches))
+        seconds = time.perf_counter() - started
+    check_count("consume", seen, count)
+    return count / seconds

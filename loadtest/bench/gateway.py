@@ -11,12 +11,13 @@ from loadtest.bench.speed import SIZE, broker
 from tailrace._limits import GIB, KIB
 from tuning import trials
 
-_MOCK_PARTITIONS = 4
-
 
 def _rate(scale: float) -> Iterator[Sample]:
     count = int(2e6 * scale)
-    with broker() as running, trials.scratch_topic(running.url, _MOCK_PARTITIONS) as topic:
+    with (
+        broker() as running,
+        trials.scratch_topic(running.url, kafka_peer.MOCK_PARTITIONS) as topic,
+    ):
         servers = running.bootstrap_servers
         touch_memory(GIB * scale)
         yield "gateway", kafka_peer.produce(count, SIZE, servers, topic) / 1e6

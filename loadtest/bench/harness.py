@@ -4,7 +4,7 @@ import mmap
 import statistics
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import psutil
@@ -24,6 +24,8 @@ class Row(NamedTuple):
     """Without one, `at_least` and `at_most` apply to the figure, and else to the ratio."""
     at_least: float | None = None
     at_most: float | None = None
+    charted: str = ""
+    """Its label in the chart, if it is there."""
 
 
 class Suite(NamedTuple):
@@ -31,6 +33,13 @@ class Suite(NamedTuple):
     rows: list[Row]
     rounds: int | None = None
     """For a suite that is too long to repeat as often as the others."""
+
+
+class Result(NamedTuple):
+    row: Row
+    figure: float
+    """The ratio of the medians, if there is a peer."""
+    cells: list[str]
 
 
 def touch_memory(size: float) -> None:
@@ -64,6 +73,12 @@ def in_turns(
     return ((name, records[name] / seconds[name] / unit) for name in names)
 
 
+def percentiles(name: str, seconds: Sequence[float]) -> Iterator[Sample]:
+    """`NAME, p50` and `NAME, p99`, in µs."""
+    cuts = statistics.quantiles(seconds, n=100, method="inclusive")
+    return ((f"{name}, p{rank}", cuts[rank - 1] * 1e6) for rank in (50, 99))
+
+
 def broker_processes(pid: int) -> list[psutil.Process]:
     supervisor = psutil.Process(pid)
     return [supervisor, *supervisor.children()]
@@ -79,7 +94,7 @@ def cpu_seconds(processes: Iterable[psutil.Process]) -> float:
     return total / 1e9
 
 
-def run(suite: Suite, rounds: int, scale: float) -> Iterator[list[str]]:
+def run(suite: Suite, rounds: int, scale: float) -> Iterator[Result]:
     samples = defaultdict(list)
     for _ in range(min(rounds, suite.rounds or rounds)):
         for name, value in suite.measure(scale):
@@ -93,7 +108,7 @@ def run(suite: Suite, rounds: int, scale: float) -> Iterator[list[str]]:
                 f"{row.peer}: {_spread(samples[row.peer])}",
                 f"{figure:.{2 if figure >= 0.1 else 3}f}",
             )
-        yield [*cells, _verdict(row, figure)]
+        yield Result(row, figure, [*cells, _verdict(row, figure)])
 
 
 def _spread(values: list[float]) -> str:

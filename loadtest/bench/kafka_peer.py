@@ -2,16 +2,25 @@
 
 import os
 import time
+from collections.abc import Sequence
+from itertools import cycle, islice
 
 from confluent_kafka import Consumer, Producer, TopicPartition
 
 from tuning.trials import check_count
 
+MOCK_PARTITIONS = 4
 _PATIENCE_SECONDS = 60
 _RECORDS_PER_CALL = 1000
 
 
-def produce(count: int, size: int, servers: str | None = None, topic: str = "events") -> float:
+def produce(
+    count: int,
+    size: int,
+    servers: str | None = None,
+    topic: str = "events",
+    keys: Sequence[bytes] = (),
+) -> float:
     """Records a second, one `produce` call each, up to the last ack. By default into the mock."""
     where = {"bootstrap.servers": servers} if servers else {"test.mock.num.brokers": 1}
     room = {"queue.buffering.max.messages": count + 1, "queue.buffering.max.kbytes": 2**31 - 1}
@@ -20,8 +29,12 @@ def produce(count: int, size: int, servers: str | None = None, topic: str = "eve
     producer.produce(topic, value)
     producer.flush(_PATIENCE_SECONDS)
     started = time.perf_counter()
-    for _ in range(count):
-        producer.produce(topic, value)
+    if keys:
+        for key in islice(cycle(keys), count):
+            producer.produce(topic, value, key)
+    else:
+        for _ in range(count):
+            producer.produce(topic, value)
     producer.flush(10 * _PATIENCE_SECONDS)
     seconds = time.perf_counter() - started
     check_count("confluent-kafka", _stored(producer, topic), count + 1)

@@ -18,6 +18,7 @@ _ELECTION_SECONDS = 60.0
 class Nats:
     def __init__(self, connection: socket.socket, replicas: int = 1) -> None:
         self._connection = connection
+        self.url = "nats://{}:{}".format(*connection.getpeername())
         self._lines = connection.makefile("rb")
         connection.sendall(b'CONNECT {"verbose":false}\r\nSUB in 1\r\n')
         stream = {"name": "S", "subjects": ["events"], "storage": "file", "num_replicas": replicas}

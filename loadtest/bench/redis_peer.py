@@ -1,11 +1,13 @@
-"""Redis Streams, driven by `redis-benchmark`."""
+"""Redis Streams, driven by `redis-benchmark` or by redis-py."""
 
 import contextlib
 import csv
-import socket
 import subprocess
 import tempfile
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+
+import redis
+import redis.asyncio
 
 from loadtest import servers
 from tuning.trials import check_count
@@ -19,10 +21,23 @@ class Redis:
     def __init__(self, port: int) -> None:
         self._port = port
 
-    def _length(self) -> int:
-        with socket.create_connection(("127.0.0.1", self._port), 60) as connection:
-            connection.sendall(b"XLEN events\r\n")
-            return int(connection.recv(64)[1:])
+    def length(self) -> int:
+        with redis.Redis("127.0.0.1", self._port) as client:
+            return int(client.xlen("events"))
+
+    @contextlib.contextmanager
+    def client(self) -> Iterator[Callable[[bytes], object]]:
+        """Gives a function that adds one record, and waits for the answer."""
+        with redis.Redis("127.0.0.1", self._port, single_connection_client=True) as client:
+            yield lambda value: client.xadd("events", {"v": value})
+
+    @contextlib.asynccontextmanager
+    async def async_client(self) -> AsyncIterator[Callable[[bytes], Awaitable[object]]]:
+        client = redis.asyncio.Redis(
+            host="127.0.0.1", port=self._port, single_connection_client=True
+        )
+        async with client:
+            yield lambda value: client.xadd("events", {"v": value})
 
     def _benchmark(self, requests: int, pipeline: int, *command: str) -> float:
         options = f"-p {self._port} -c {_CLIENTS} -P {pipeline} -n {requests} --csv".split()
@@ -33,14 +48,14 @@ class Redis:
     def add(self, count: int, size: int) -> float:
         """Records a second."""
         count = max(1, count // (_PIPELINE * _CLIENTS)) * _PIPELINE * _CLIENTS
-        before = self._length()
+        before = self.length()
         rate = self._benchmark(count, _PIPELINE, "XADD", "events", "*", "v", "x" * size)
-        check_count("XADD", self._length() - before, count)
+        check_count("XADD", self.length() - before, count)
         return rate
 
     def read(self, count: int) -> float:
         """Records a second. It reads one range again and again, so always from the CPU's cache."""
-        check_count("XRANGE", min(self._length(), _RANGE), _RANGE)
+        check_count("XRANGE", min(self.length(), _RANGE), _RANGE)
         command = "XRANGE", "events", "-", "+", "COUNT", str(_RANGE)
         return self._benchmark(max(count // _RANGE, 40), 4, *command) * _RANGE
 

@@ -1,17 +1,19 @@
-"""Rates and latencies of the main path. Records are 100 B unless a row says otherwise."""
+"""Rates of the main path. Records are 100 B unless a row says otherwise."""
 
+import asyncio
 import contextlib
 import os
-import statistics
 import time
 import timeit
 from collections.abc import Callable, Iterator
+from itertools import cycle, islice
 
 import crc32c
 
 import tailrace
 from loadtest.bench import kafka_peer, nats_peer, redis_peer, zeromq_peer
-from loadtest.bench.harness import Row, Sample, Suite, broker_processes, cpu_seconds, touch_memory
+from loadtest.bench.harness import Row, Sample, Suite, touch_memory
+from tailrace import aio
 from tailrace._limits import GIB, KIB
 from tailrace._records import crc
 from tuning import trials
@@ -22,6 +24,7 @@ RELAXED = 2**62
 _BALLOON_SECONDS = 5.0
 _TURN_SECONDS = 0.1
 TURNS = 24
+_KEYS = [b"user-%05d" % number for number in range(10_000)]
 
 
 def broker(**settings: str) -> tailrace.EmbeddedBroker:
@@ -85,25 +88,56 @@ def _single(scale: float) -> Iterator[Sample]:
     yield "confluent-kafka into its mock", kafka_peer.produce(count, SIZE) / 1e6
 
 
+def _send_keyed(url: str, topic: str, count: int) -> float:
+    value = os.urandom(SIZE)
+    with tailrace.Producer(url) as producer:
+        started = time.perf_counter()
+        for key in islice(cycle(_KEYS), count):
+            producer.send(topic, value, key=key)
+        producer.flush()
+        return time.perf_counter() - started
+
+
+async def _send_keyed_async(url: str, topic: str, count: int) -> float:
+    value = os.urandom(SIZE)
+    async with aio.Producer(url) as producer:
+        started = time.perf_counter()
+        for key in islice(cycle(_KEYS), count):
+            await producer.send(topic, value, key=key)
+        await producer.flush()
+        return time.perf_counter() - started
+
+
+def _keyed(scale: float) -> Iterator[Sample]:
+    count = int(2e6 * scale)
+    contestants = {
+        "blocking": _send_keyed,
+        "asyncio": lambda *a: asyncio.run(_send_keyed_async(*a)),
+    }
+    with broker() as running:
+        for name, send in contestants.items():
+            with trials.scratch_topic(running.url, kafka_peer.MOCK_PARTITIONS) as topic:
+                touch_memory(GIB * scale)
+                seconds = send(running.url, topic, count)
+                trials.check_count(name, trials.stored(running.url, topic), count)
+            yield name, count / seconds / 1e6
+    touch_memory(GIB * scale)
+    yield "confluent-kafka into its mock", kafka_peer.produce(count, SIZE, keys=_KEYS) / 1e6
+
+
 def _bandwidth(scale: float) -> Iterator[Sample]:
     count = int(1e6 * scale)
-    with broker() as running, trials.scratch_topic(running.url, flush_messages=RELAXED) as topic:
-        touch_memory(2 * GIB * scale)
-        yield "1 KiB", trials.send_many(running.url, topic, count, KIB) * KIB / 1e9
+    with broker() as running:
+        url = running.url
+        with trials.scratch_topic(url, flush_messages=RELAXED) as topic:
+            touch_memory(2 * GIB * scale)
+            yield "1 KiB", trials.send_many(url, topic, count, KIB) * KIB / 1e9
+        with trials.scratch_topic(url) as topic:
+            trials.send_many(url, topic, 10 * count, SIZE)
+            yield "columns", trials.consume_columns(url, topic, 10 * count) * SIZE / 1e9
     with zeromq_peer.started() as bare:
         touch_memory(2 * GIB * scale)
         yield "bare ZeroMQ", bare.stream(count * KIB) / 1e9
-
-
-def _latency(scale: float) -> Iterator[Sample]:
-    count = max(10, int(4000 * scale))
-    with broker() as running:
-        for name, flush_messages in (("synced", 1), ("relaxed", RELAXED)):
-            with trials.scratch_topic(running.url, flush_messages=flush_messages) as topic:
-                waits = trials.ack_seconds(running.url, topic, count, SIZE)
-            yield name, statistics.median(waits) * 1e6
-    with zeromq_peer.started() as bare:
-        yield "bare round trip", statistics.median(bare.round_trips(count, SIZE)) * 1e6
 
 
 def _checksum(scale: float) -> Iterator[Sample]:
@@ -115,23 +149,18 @@ def _checksum(scale: float) -> Iterator[Sample]:
         yield name, calls * len(data) / seconds / 1e9
 
 
-def _storage_modes(scale: float) -> Iterator[Sample]:
-    count = int(1e6 * scale)
-    for mode in ("zero-copy-wal", "file"):
-        with broker(storage_mode=mode) as running, trials.scratch_topic(running.url) as topic:
-            touch_memory(2 * GIB * scale)
-            trials.send_many(running.url, topic, count, KIB)
-            processes = broker_processes(running.pid)
-            before = cpu_seconds(processes)
-            yield f"{mode} rate", trials.consume(running.url, topic, count) * KIB / 1e9
-            yield f"{mode} mode", (cpu_seconds(processes) - before) / (count * KIB / 1e9)
-
-
 SUITES = {
     "bulk": Suite(
         _bulk,
         [
-            Row("`send_many`, synced", "M/s", "send_many", "Redis XADD, unsynced", at_least=6),
+            Row(
+                "`send_many`, synced",
+                "M/s",
+                "send_many",
+                "Redis XADD, unsynced",
+                at_least=10,
+                charted="send_many, synced / Redis XADD, unsynced",
+            ),
             Row("the same", "M/s", "send_many", "Redis XADD, synced"),
             Row("the same", "M/s", "send_many", "NATS publish, unsynced"),
             Row(
@@ -140,7 +169,14 @@ SUITES = {
                 "send_many, cold",
                 "Redis XADD, unsynced, likewise",
             ),
-            Row("Consume as `Record` objects", "M/s", "consume", "Redis XRANGE", at_least=3),
+            Row(
+                "Consume as `Record` objects",
+                "M/s",
+                "consume",
+                "Redis XRANGE",
+                at_least=5,
+                charted="Consume as objects / Redis XRANGE",
+            ),
             Row("the same", "M/s", "consume", "NATS read"),
         ],
     ),
@@ -148,31 +184,42 @@ SUITES = {
         _single,
         [Row("`send()`, synced", "M/s", "send", "confluent-kafka into its mock", at_least=1)],
     ),
+    "keyed": Suite(
+        _keyed,
+        [
+            Row(
+                f"`send()` with keys over 4 partitions, {name}",
+                "M/s",
+                name,
+                "confluent-kafka into its mock",
+                at_least=1.5,
+                charted=f"send() with keys, {name} / confluent-kafka's mock",
+            )
+            for name in ("blocking", "asyncio")
+        ],
+    ),
     "bandwidth": Suite(
         _bandwidth,
-        [Row("Produce 1 KiB, relaxed flush", "GB/s", "1 KiB", "bare ZeroMQ", at_least=0.35)],
-    ),
-    "latency": Suite(
-        _latency,
         [
-            Row("One ack, relaxed flush, p50", "µs", "relaxed", "bare round trip", at_most=1.5),
-            Row("One ack, synced, p50", "µs", "synced", "bare round trip"),
+            Row(
+                "Produce 1 KiB, relaxed flush",
+                "GB/s",
+                "1 KiB",
+                "bare ZeroMQ",
+                at_least=0.5,
+                charted="Produce 1 KiB / bare ZeroMQ",
+            ),
+            Row(
+                "Consume by column: bytes of values",
+                "GB/s",
+                "columns",
+                "bare ZeroMQ",
+                at_least=0.6,
+                charted="Consume by column / bare ZeroMQ",
+            ),
         ],
     ),
     "crc": Suite(
         _checksum, [Row("CRC-32C of 256 KiB", "GB/s", "kernel", "crc32c package", at_least=1)]
-    ),
-    "modes": Suite(
-        _storage_modes,
-        [
-            Row(
-                "Consume 1 KiB, `zero-copy-wal`: broker CPU",
-                "s/GB",
-                "zero-copy-wal mode",
-                "file mode",
-                at_most=1,
-            ),
-            Row("the same: rate", "GB/s", "zero-copy-wal rate", "file rate"),
-        ],
     ),
 }

@@ -21,15 +21,9 @@ class Bare:
     def __init__(self, socket: "zmq.Socket[bytes]") -> None:
         self._socket = socket
 
-    def round_trips(self, count: int, size: int) -> list[float]:
-        message, waits = os.urandom(size), []
-        for _ in range(count):
-            started = time.perf_counter()
-            self._socket.send(message)
-            answer = self._socket.recv()
-            waits.append(time.perf_counter() - started)
-            check_count("bytes through ZeroMQ", int(answer), size)
-        return waits
+    def round_trip(self, message: bytes) -> None:
+        self._socket.send(message)
+        check_count("bytes through ZeroMQ", int(self._socket.recv()), len(message))
 
     def stream(self, total_bytes: int) -> float:
         """Bytes a second, in messages the size of our batches, without copying them."""
@@ -58,7 +52,7 @@ def started() -> Iterator[Bare]:
             socket.linger, socket.rcvtimeo = 0, 30_000
             socket.connect(url)
             bare = Bare(socket)
-            bare.round_trips(100, 1)
+            bare.round_trip(b"x")
             yield bare
         finally:
             server.kill()

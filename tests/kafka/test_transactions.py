@@ -183,13 +183,19 @@ def test_kafka_pythons_zombie_does_not_take_its_id_back(url, admin, bootstrap, t
         client.send(topic, value).get(60)
         return client
 
+    def is_fenced(client):
+        try:
+            client.abort_transaction()
+            client.begin_transaction()
+        except KafkaPythonError as error:
+            return "ProducerFenced" in repr(error)
+
     admin.create_topic(topic)
     with contextlib.ExitStack() as stack:
         zombie, successor = begun(b"zombie"), begun(b"successor")
         with pytest.raises(KafkaPythonError):
             zombie.send(topic, b"late").get(60)
-        with contextlib.suppress(KafkaPythonError):
-            zombie.abort_transaction()
+        wait_until(lambda: is_fenced(zombie), 20)
         successor.commit_transaction()
     assert values(url, topic) == [b"successor"]
 
