@@ -1,17 +1,23 @@
 """Decides whether to keep looking for work instead of going to sleep.
 
 Waking a sleeping CPU can cost more than the work that it is woken for. But a spin is waste when
-nothing comes, and worse beside a busy process, to which each yield gives a whole time slice. Both
-show as a spin that outlasts its window, and each such spin makes the next ones rarer.
+nothing comes, and worse beside a busy process, to which each yield gives a whole time slice. So
+spins live on credit: each pays for its time, and one that finds work earns a fixed amount. With no
+credit left, several hundred are skipped.
+
+A spin may last longer than it earns. Otherwise a path that has gone cold, and is slow for that very
+reason, would never get warm again.
 """
 
 import os
 import time
 from collections.abc import Callable
 
-WINDOW_SECONDS = 0.0005
-_MAX_FAILURES = 5
-_SKIP_FACTOR = 4
+EARNED_SECONDS = 0.0005
+WINDOW_SECONDS = 0.002
+_FULL_SECONDS = 0.006
+_SKIPS_WHEN_SPENT = 750
+_SKIPS_AFTER_LARGE = 4
 _LARGE_BYTES = 64 * 1024
 
 
@@ -20,20 +26,20 @@ class Spinner:
         self._clock = clock
         self._fresh = False
         """There was work since the last spin."""
-        self._until = 0.0
-        """When the spin that is under way ends. 0 if there is none."""
-        self._failures = 0
+        self._began_at = 0.0
+        """0 if no spin is under way."""
+        self._credit_seconds = _FULL_SECONDS
         self._to_skip = 0
 
     def found_work(self) -> None:
-        if self._until:
-            self._end_spin()
+        if self._began_at:
+            self._end_spin(EARNED_SECONDS)
         self._fresh = True
 
     def note_message(self, size_bytes: int) -> None:
         """Around large messages a wake-up is nothing, and their senders need the CPU."""
         if size_bytes >= _LARGE_BYTES:
-            self._to_skip = max(self._to_skip, _SKIP_FACTOR)
+            self._to_skip = max(self._to_skip, _SKIPS_AFTER_LARGE)
 
     def spin(self) -> bool:
         """Having found no work, let others run and return True, or return False to sleep."""
@@ -42,19 +48,18 @@ class Spinner:
             if self._to_skip:
                 self._to_skip -= 1
             else:
-                self._until = self._clock() + WINDOW_SECONDS
-        if not self._until:
+                self._began_at = self._clock()
+        if not self._began_at:
             return False
-        if self._clock() >= self._until:
-            self._end_spin()
+        if self._clock() - self._began_at >= WINDOW_SECONDS:
+            self._end_spin(0.0)
             return False
         os.sched_yield()
         return True
 
-    def _end_spin(self) -> None:
-        if self._clock() < self._until:
-            self._failures = max(0, self._failures - 1)
-        else:
-            self._failures = min(self._failures + 1, _MAX_FAILURES)
-            self._to_skip = _SKIP_FACTOR**self._failures
-        self._until = 0.0
+    def _end_spin(self, earned_seconds: float) -> None:
+        spent_seconds, self._began_at = self._clock() - self._began_at, 0.0
+        credit = min(self._credit_seconds + earned_seconds - spent_seconds, _FULL_SECONDS)
+        if credit <= 0:
+            credit, self._to_skip = _FULL_SECONDS, _SKIPS_WHEN_SPENT
+        self._credit_seconds = credit
