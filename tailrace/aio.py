@@ -49,8 +49,10 @@ class Receipt(producer.BaseReceipt, gc=False, eq=False):
         if not self.done():
             owner: Producer = self._stage.producer
             assert owner._core
-            with self._outliving_close():
+            try:
                 await owner._driver.run(owner._core.wait(self, timeout))
+            except ClosedError as closed:
+                return producer.result_of(self, closed)
         return producer.result_of(self)
 
     def __await__(self) -> Generator[Any, None, Ack]:

@@ -14,7 +14,7 @@ import tailrace
 from loadtest.bench import kafka_peer, nats_peer, redis_peer, zeromq_peer
 from loadtest.bench.harness import Row, Sample, Suite, touch_memory
 from tailrace import aio
-from tailrace._limits import GIB, KIB
+from tailrace._limits import GIB, KIB, MIB
 from tailrace._records import crc
 from tuning import trials
 
@@ -137,7 +137,8 @@ def _bandwidth(scale: float) -> Iterator[Sample]:
             yield "columns", trials.consume_columns(url, topic, 10 * count) * SIZE / 1e9
     with zeromq_peer.started() as bare:
         touch_memory(2 * GIB * scale)
-        yield "bare ZeroMQ", bare.stream(count * KIB) / 1e9
+        yield "bare ZeroMQ", bare.stream(count * KIB, 256 * KIB) / 1e9
+        yield "bare ZeroMQ, 1 MiB a message", bare.stream(count * KIB, MIB) / 1e9
 
 
 def _checksum(scale: float) -> Iterator[Sample]:
@@ -209,6 +210,7 @@ SUITES = {
                 at_least=0.5,
                 charted="Produce 1 KiB / bare ZeroMQ",
             ),
+            Row("the same", "GB/s", "1 KiB", "bare ZeroMQ, 1 MiB a message"),
             Row(
                 "Consume by column: bytes of values",
                 "GB/s",
@@ -217,6 +219,7 @@ SUITES = {
                 at_least=0.6,
                 charted="Consume by column / bare ZeroMQ",
             ),
+            Row("the same", "GB/s", "columns", "bare ZeroMQ, 1 MiB a message"),
         ],
     ),
     "crc": Suite(

@@ -10,10 +10,8 @@ from collections.abc import Iterator
 import zmq
 
 from loadtest import servers
-from tailrace._limits import KIB
 from tuning.trials import check_count
 
-_MESSAGE_BYTES = 256 * KIB
 _IN_FLIGHT = 32
 
 
@@ -25,9 +23,9 @@ class Bare:
         self._socket.send(message)
         check_count("bytes through ZeroMQ", int(self._socket.recv()), len(message))
 
-    def stream(self, total_bytes: int) -> float:
-        """Bytes a second, in messages the size of our batches, without copying them."""
-        message, count = os.urandom(_MESSAGE_BYTES), max(total_bytes // _MESSAGE_BYTES, _IN_FLIGHT)
+    def stream(self, total_bytes: int, message_bytes: int) -> float:
+        """Bytes a second. One message is sent again and again, without a copy."""
+        message, count = os.urandom(message_bytes), max(total_bytes // message_bytes, _IN_FLIGHT)
         arrived = 0
         started = time.perf_counter()
         for number in range(count + _IN_FLIGHT):
@@ -36,7 +34,7 @@ class Bare:
             if number >= _IN_FLIGHT:
                 arrived += int(self._socket.recv())
         seconds = time.perf_counter() - started
-        check_count("bytes through ZeroMQ", arrived, count * _MESSAGE_BYTES)
+        check_count("bytes through ZeroMQ", arrived, count * message_bytes)
         return arrived / seconds
 
 

@@ -1,6 +1,7 @@
 """Checks of what applications pass to the clients."""
 
 import math
+import re
 from collections.abc import Callable, Sequence
 from datetime import datetime
 from typing import TypeVar
@@ -10,6 +11,7 @@ from tailrace._limits import MAX_LABEL, MAX_TOPIC_NAME, MIN_TIMEOUT_MS
 from tailrace._values import Start
 
 Function = TypeVar("Function", bound=Callable[..., object])
+_TOPIC_NAME = re.compile(rf"[A-Za-z0-9._-]{{1,{MAX_TOPIC_NAME}}}")
 
 
 def seconds(name: str, value: float, *, allow_zero: bool = False) -> float:
@@ -69,8 +71,7 @@ def start(value: Start) -> Start:
 
 def topic_name(name: str) -> str:
     """Return `name` if it can name a topic, and so a folder. The broker checks with this too."""
-    plain = isinstance(name, str) and name.isascii() and 0 < len(name) <= MAX_TOPIC_NAME
-    if not plain or name in (".", "..") or not all(c.isalnum() or c in "._-" for c in name):
+    if not (isinstance(name, str) and _TOPIC_NAME.fullmatch(name)) or name in (".", ".."):
         raise InvalidTopicError(
             f"{ascii(name)[:300]} is not a topic name: use 1 to {MAX_TOPIC_NAME} letters, digits, "
             "'.', '_' and '-', other than '.' and '..'"

@@ -44,8 +44,10 @@ class Receipt(producer.BaseReceipt, gc=False, eq=False):
         """Send at once, wait for the broker, and return where the record is. Raise if it failed."""
         if not self.done():
             owner: Producer = self._stage.producer
-            with self._outliving_close():
+            try:
                 owner._driver.run(owner._core.wait(self, timeout))
+            except ClosedError as closed:
+                return producer.result_of(self, closed)
         return producer.result_of(self)
 
 

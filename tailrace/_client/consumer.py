@@ -38,9 +38,9 @@ Key = tuple[str, int]
 Ends = dict[Cursor, int]
 Item = TypeVar("Item", Record, RecordBatch)
 
-DEFAULT_FETCH_BYTES = MIB
-_CHUNK_BYTES = 256 * KIB
-_MAX_POLL_CHUNKS = 16
+DEFAULT_FETCH_BYTES = 4 * MIB
+_CHUNK_BYTES = 128 * KIB
+_MAX_POLL_CHUNKS = 32
 _log = logging.getLogger("tailrace")
 
 

@@ -4,8 +4,7 @@
 is done for a stage at once, when it is full, has lingered, or is waited for.
 """
 
-import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from time import time
 from typing import Any, Generic, TypeVar
 
@@ -40,6 +39,8 @@ INTERRUPTED_FLUSH_SECONDS = 3.0
 """How long a producer that is closed by Ctrl-C or a cancellation waits for its records."""
 ENDED_EARLY = "a producer ended before all of its records were stored: %s"
 _STAGE_BYTES = 256 * KIB
+_BULK_STAGE_BYTES, _BULK_STAGES_PER_REQUEST = 512 * KIB, 2
+"""For `send_many`, to spread the Python of a batch and a request over more. `send` gains nothing."""
 _SAMPLES = 16
 
 
@@ -60,15 +61,6 @@ class BaseReceipt(Struct, gc=False, eq=False):
         first = self._stage.outcome(0) or Ack(self._stage.topic, -1, -1)
         assert isinstance(first, Ack)
         return msgspec.structs.replace(first, count=sum(stage.count for stage in self._all))
-
-    @contextlib.contextmanager
-    def _outliving_close(self) -> Iterator[None]:
-        """Closing settles every receipt, and its outcome is worth more than a ClosedError."""
-        try:
-            yield
-        except ClosedError:
-            if not self.done():
-                raise
 
     def done(self) -> bool:
         """Whether `result` would return or raise at once."""
@@ -192,8 +184,9 @@ class ProducerCore(Generic[ReceiptType]):
         gathered, receipt = stage.rows, self._receipt
         index = len(gathered)
         gathered.append(row)
-        if not stage.open or gathered[index] is not row:
-            index = place_of(row, gathered)
+        if stage.open and gathered[index] is row:
+            return receipt(stage, index)
+        index = place_of(row, gathered)
         return None if index < 0 else receipt(stage, index)
 
     def send(
@@ -239,11 +232,12 @@ class ProducerCore(Generic[ReceiptType]):
             return self._receipt(empty, 0, [])
         sample = columns[0][:: total // _SAMPLES + 1]
         row_bytes = ROW_OVERHEAD_BYTES + sum(len(value or b"") for value in sample) // len(sample)
+        stage_bytes = min(_BULK_STAGE_BYTES, self._options.buffer_bytes // 4)
         while start < total:
-            count = min(total - start, max(1, self._stage_bytes // row_bytes))
+            count = min(total - start, max(1, stage_bytes // row_bytes))
             packed = rows.pack_columns(columns, start, start + count)
             row_bytes = ROW_OVERHEAD_BYTES + len(packed) // count
-            if count > 1 and len(packed) > 2 * self._stage_bytes:
+            if count > 1 and len(packed) > 2 * stage_bytes:
                 continue  # These are larger than the ones before: take fewer.
             try:
                 yield from self._make_room(topic, len(packed))
@@ -256,7 +250,8 @@ class ProducerCore(Generic[ReceiptType]):
             self._delivery.add(stage)
             stages.append(stage)
             start += count
-            yield 0.0
+            if start == total or not len(stages) % _BULK_STAGES_PER_REQUEST:
+                yield 0.0
         return self._receipt(stages[0], 0, stages)
 
     def _fits(self, size: int) -> bool:
@@ -391,8 +386,9 @@ class ProducerCore(Generic[ReceiptType]):
         self._delivery.abandon(list(self._unsettled), reason)
 
 
-def result_of(receipt: BaseReceipt) -> Ack:
-    outcome = receipt._outcome()
+def result_of(receipt: BaseReceipt, closed: ClosedError | None = None) -> Ack:
+    """Closing settles every receipt, and its outcome is worth more than that error."""
+    outcome = receipt._outcome() or closed
     assert outcome is not None
     if isinstance(outcome, TailraceError):
         raise outcome.with_traceback(None)

@@ -4,7 +4,7 @@ import functools
 import os
 import re
 from collections.abc import Callable
-from typing import cast
+from typing import Any
 
 import zmq
 
@@ -52,7 +52,8 @@ def receive_message(socket: Socket) -> list[memoryview] | None:
     A socket's descriptor is edge-triggered: only after this has returned None, with no send since,
     may the caller sleep on it.
     """
-    if not cast(int, socket.get(_EVENTS)) & _POLLIN:
+    events: Any = socket.get(_EVENTS)
+    if not events & _POLLIN:
         return None
     frame = socket.recv(NOBLOCK, copy=False)
     frames = [frame.buffer]
