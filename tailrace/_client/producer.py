@@ -40,7 +40,7 @@ INTERRUPTED_FLUSH_SECONDS = 3.0
 ENDED_EARLY = "a producer ended before all of its records were stored: %s"
 _STAGE_BYTES = 256 * KIB
 _BULK_STAGE_BYTES, _BULK_STAGES_PER_REQUEST = 512 * KIB, 2
-"""For `send_many`, to spread the Python of a batch and a request over more. `send` gains nothing."""
+"""For `send_many`, to spread the cost of a batch and a request. `send` gains nothing by it."""
 _SAMPLES = 16
 
 
