@@ -1,14 +1,18 @@
+"""The examples in the docs, as they are written, and that the public names are there."""
+
+import inspect
 import re
+import subprocess
 
 import pytest
 
-from tests.support import ROOT, python
+import tailrace
+from tailrace import aio
+from tests.pages import PAGES, blocks
+from tests.support import ROOT, cli, python, records
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 EXAMPLES = {
-    f"{page.name}-{number}": code
-    for page in PAGES
-    for number, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+    f"{page}-{number}": code for page in PAGES for number, code in enumerate(blocks(page, "python"))
 }
 
 
@@ -17,7 +21,44 @@ def test_each_python_example_runs_and_prints_something(name, tmp_path):
     assert python(EXAMPLES[name], cwd=tmp_path)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_each_transcript_is_what_the_command_prints():
+    for transcript in (each for page in PAGES for each in blocks(page, "console")):
+        command, _, shown = transcript.partition("\n")
+        assert cli(*command.split()[2:], text=True).stdout == shown
+
+
+def test_the_json_record_can_be_produced(url, topic):
+    (line,) = blocks("cli.md", "json")
+    cli("produce", topic, "--format", "json", input=line.encode(), url=url, check=True)
+    assert [(r.value, r.headers) for r in records(url, topic)] == [(b"\xff\0", [("h", b"1")])]
+
+
+def test_prometheus_takes_its_config(tmp_path, need):
+    (tmp_path / "alerts.yml").symlink_to(ROOT / "deploy/alerts.yml")
+    (tmp_path / "config.yml").write_text(*blocks("monitoring.md", "yaml"))
+    subprocess.run([need("promtool"), "check", "config", tmp_path / "config.yml"], check=True)
+
+
+@pytest.mark.parametrize("page", PAGES)
 def test_each_link_leads_to_a_file(page):
-    targets = re.findall(r"\]\((?!https:)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    targets = re.findall(r"\]\((?!https:)([^)#]+)", PAGES[page].read_text())
+    assert [target for target in targets if not (PAGES[page].parent / target).exists()] == []
+
+
+def public_names(thing):
+    """Its own, and those of its members and their arguments."""
+    yield thing.__name__
+    if not issubclass(thing, Exception):
+        for name, member in inspect.getmembers(thing):
+            if not name.startswith("_"):
+                yield name
+            if inspect.isfunction(member) and (name == "__init__" or not name.startswith("_")):
+                yield from list(inspect.signature(member).parameters)[1:]
+
+
+def test_all_that_is_public_is_documented():
+    text = "".join(path.read_text() for path in PAGES.values())
+    documented = set(re.findall(r"\w+", " ".join(re.findall(r"`[^`\n]+`", text))))
+    things = [getattr(module, name) for module in (tailrace, aio) for name in module.__all__]
+    missing = {name for thing in things for name in public_names(thing)} - documented
+    assert not missing, sorted(missing)
