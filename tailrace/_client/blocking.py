@@ -11,8 +11,9 @@ from typing import Self
 from tailrace._batch import RecordBatch
 from tailrace._client import admin, consumer, membership, producer
 from tailrace._client.consumer import Ends, Item
+from tailrace._client.enlistment import Enlistment
 from tailrace._client.group_admin import GroupAdminCore, Places
-from tailrace._client.group_consumer import Enlistment, Offsets, in_group, make_core
+from tailrace._client.group_consumer import Offsets, in_group, make_core
 from tailrace._client.keys import KeyFile, load_keys
 from tailrace._client.session import Session, Urls
 from tailrace._client.thread_driver import ThreadDriver

@@ -6,6 +6,7 @@ from typing import Literal
 from tailrace import _wire as wire
 from tailrace._client import arguments
 from tailrace._client.admin import AdminCore
+from tailrace._client.consumer import Key
 from tailrace._client.session import Answer, Script, Session
 from tailrace._errors import (
     InvalidArgumentError,
@@ -16,7 +17,6 @@ from tailrace._errors import (
 from tailrace._limits import MAX_PARTITIONS
 from tailrace._values import GroupDescription, GroupPartition, Start, TransactionDescription, lag_of
 
-Key = tuple[str, int]
 Places = Start | Mapping[Key, Start]
 
 

@@ -5,17 +5,16 @@ inside a poll, where the application is done with the records that it had.
 """
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from operator import length_hint
-from typing import Self
 
 from tailrace import _wire as wire
 from tailrace._client import arguments
 from tailrace._client.admin import Place
-from tailrace._client.consumer import ConsumerCore, ConsumerOptions, Ends, Key, Positions
+from tailrace._client.consumer import ConsumerCore, ConsumerOptions, Ends, Key
 from tailrace._client.fetcher import Cursor
 from tailrace._client.membership import GroupOptions, Membership, OnPartitions
-from tailrace._client.session import NEVER, Result, Script, Session
+from tailrace._client.session import NEVER, Script, Session
 from tailrace._errors import (
     ClosedError,
     FencedError,
@@ -462,31 +461,6 @@ class GroupConsumerCore(ConsumerCore):
             if cursor.withheld:
                 self._attend_at = 0.0
         self._in_transaction, self._forfeited = False, None
-
-
-class Enlistment:
-    """The part of a consumer, if there is one, in a producer's transaction."""
-
-    def __init__(self, consumer: Positions | None) -> None:
-        if not isinstance(consumer, Positions | None):
-            raise InvalidArgumentError(f"a transaction takes a Consumer, not {type(consumer)}")
-        self._consumer = consumer
-
-    def _call(self, step: Callable[..., Result], *arguments: object) -> Result | None:
-        if self._consumer is None:
-            return None
-        core = in_group(self._consumer._core, "take part in a transaction")
-        return self._consumer._driver.call(step, core, *arguments)
-
-    def __enter__(self) -> Self:
-        self._call(GroupConsumerCore.begin_transaction)
-        return self
-
-    def offsets(self) -> wire.Commit | None:
-        return self._call(GroupConsumerCore.transaction_offsets)
-
-    def __exit__(self, kind: object, *_: object) -> None:
-        self._call(GroupConsumerCore.end_transaction, kind is None)
 
 
 def make_core(session: Session, options: ConsumerOptions) -> ConsumerCore:
