@@ -102,12 +102,8 @@ def test_the_past_comes_from_the_bucket_and_the_tail_from_the_disk(site, faults)
     assert sum("partNumber" in path for _, path in seen) == 3
     assert values(url, "t") == sent
     assert values(url, "t", start=1234, fetch_bytes=20_000)[:3] == sent[1234:1237]
-    assert [site.admin.offset_at("t", 0, ms) for ms in (0, 20_005, 49_990, 49_991)] == [
-        0,
-        2001,
-        4999,
-        None,
-    ]
+    offsets = [site.admin.offset_at("t", 0, ms) for ms in (0, 20_005, 49_990, 49_991)]
+    assert offsets == [0, 2001, 4999, None]
     assert records(url, "t", start=datetime.fromtimestamp(30, UTC))[0].offset == 3000
     found = status(url)
     assert 2 * MIB < found["backlog_bytes"] == found["topics"]["t"]["backlog_bytes"] < 5 * MIB

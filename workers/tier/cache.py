@@ -54,7 +54,7 @@ class Cache:
         self._waiters: set[asyncio.Event] = set()
 
     def get(self, chunks: list[Chunk]) -> list[memoryview]:
-        """Up to the first that is short."""
+        """Up to the first that is short. Raises NotCachedError instead of waiting."""
         found = []
         for at, chunk in enumerate(chunks):
             if chunk in self._chunks:

@@ -11,14 +11,20 @@ from tailrace._errors import StorageError
 from workers import durable
 from workers.tier import documents
 from workers.tier.bucket import Bucket, BucketError
-from workers.tier.documents import MANIFESTS, OWNERS, Owner, Stream, TierManifest
+from workers.tier.documents import MANIFESTS, OWNERS, Document, Owner, Stream, TierManifest
 from workers.tier.ledger import Claim
 
 Listing = dict[Stream, list[int]]
+"""The sequences of the manifests in the bucket, in order."""
 _READ_TRIES = 10
 
 
-async def list_manifests(bucket: Bucket) -> Listing:
+async def read_document(bucket: Bucket, key: str, kind: type[Document]) -> Document | None:
+    found = await bucket.read(key)
+    return None if found is None else documents.unpack(bytes(found), kind, f"{bucket.url}/{key}")
+
+
+async def _list_manifests(bucket: Bucket) -> Listing:
     return documents.parse_manifests(await bucket.sizes(MANIFESTS))
 
 
@@ -36,15 +42,12 @@ def newest_whole_layout(listing: Listing) -> int:
 async def read_manifests(bucket: Bucket) -> list[TierManifest]:
     """All that count."""
     for _ in range(_READ_TRIES):
-        listing = await list_manifests(bucket)
+        listing = await _list_manifests(bucket)
         oldest = newest_whole_layout(listing)
         keys = [s.key(sequences[-1]) for s, sequences in listing.items() if s.layout >= oldest]
-        found = await asyncio.gather(*map(bucket.read, keys))
-        if all(content is not None for content in found):  # Else one has just been replaced.
-            return [
-                documents.unpack(bytes(content or b""), TierManifest, f"{bucket.url}/{key}")
-                for key, content in zip(keys, found, strict=True)
-            ]
+        found = await asyncio.gather(*(read_document(bucket, key, TierManifest) for key in keys))
+        if all(found):  # Else one has just been replaced.
+            return list(filter(None, found))
     raise BucketError(f"the manifests in {bucket.url} keep changing")
 
 
@@ -70,13 +73,10 @@ class Ownership:
 
     async def _is_ours(self, key: str) -> bool:
         if key != self._own_key:
-            content = await self._bucket.read(key)
-            if content is None:
+            owner = await read_document(self._bucket, key, Owner)
+            if owner is None:
                 raise BucketError(f"{self._bucket.url}/{key} has gone")
-            if (
-                documents.unpack(bytes(content), Owner, f"{self._bucket.url}/{key}").id
-                == self._claim.id
-            ):
+            if owner.id == self._claim.id:
                 self._own_key = key
         return key == self._own_key
 
@@ -84,7 +84,7 @@ class Ownership:
         """Take the prefix if it is free. Raise StorageError unless it is ours, and not ahead."""
         url, claim = self._bucket.url, self._claim
         before = get_own()
-        listing, last = await list_manifests(self._bucket), await self._last_key()
+        listing, last = await _list_manifests(self._bucket), await self._last_key()
         own = get_own()  # Only now, since the worker may have published meanwhile.
         if last is None and any(manifest.objects for manifest in own):
             raise StorageError(

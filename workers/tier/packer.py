@@ -65,12 +65,9 @@ class Packer:
                     for index in self._close():
                         yield index
                 if run.data is None:
-                    first, stop = (
-                        max(run.start.offset, offsets.start),
-                        min(run.end.offset, offsets.stop),
-                    )
-                    lost = self._new(like, first, run)
-                    lost.end_offset, lost.max_timestamp_ms = stop, like.max_timestamp_ms
+                    lost = self._new(like, max(run.start.offset, offsets.start), run)
+                    lost.end_offset = min(run.end.offset, offsets.stop)
+                    lost.max_timestamp_ms = like.max_timestamp_ms
                 else:
                     aborted = partition.producers.aborted
                     data = aborted.dissolve(run.data, run.start.offset, run.end.offset)

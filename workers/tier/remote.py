@@ -47,6 +47,7 @@ class Remote:
         self.published = False
         """The bucket's manifest has all of `segments`."""
         self.published_offset = 0
+        """Where the partition ends in that manifest."""
         self.unpublished_bytes = 0
         self._cache = cache
         self._start_offset = 0
@@ -60,6 +61,7 @@ class Remote:
         )
 
     def beside(self, local: Sequence[Held]) -> list[TieredSegment]:
+        """The ranges that lie outside all of those."""
         found, at = [], 0
         for segment in local:
             within = self._overlapping(segment.info.base_offset, segment.info.end_offset)
@@ -101,6 +103,9 @@ class Remote:
         kept = (each for each in ranges if each.end_offset > self._start_offset)
         self.segments[place] = [TieredSegment(self._cache, each) for each in kept]
         self.published = False
+
+    def note_published(self, end_offset: int) -> None:
+        self.published, self.published_offset, self.unpublished_bytes = True, end_offset, 0
 
     def drop_below(self, start_offset: int) -> None:
         self._start_offset = start_offset

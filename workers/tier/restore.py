@@ -104,15 +104,13 @@ async def _download(
     infos = []
     for each in entry.ranges:
         key = documents.object_key(each.object)
-        content = await bucket.read(key, each.position, each.size) if each.object else None
-        if (
-            walk_batches(content or b"", each.base_offset, each.end_offset, NO_LIMIT)[1]
-            < each.end_offset
-        ):
+        found = await bucket.read(key, each.position, each.size) if each.object else None
+        content = bytes(found or b"")
+        if walk_batches(content, each.base_offset, each.end_offset, NO_LIMIT)[1] < each.end_offset:
             problems.append(
                 f"some of offsets {each.base_offset} to {each.end_offset - 1} of {home.folder} are "
                 "lost, so groups or transactional ids may go on from an earlier state"
             )
-        durable.replace_file(home.folder / f"{each.stem}.log", bytes(content or b""))
+        durable.replace_file(home.folder / f"{each.stem}.log", content)
         infos.append(SegmentInfo(*(getattr(each, name) for name in SegmentInfo.__struct_fields__)))
     return infos

@@ -25,7 +25,7 @@ class TieredSegment:
         self.retired = False
         """It is no part of its partition any more, so its object may be gone."""
         self.damaged = not info.object
-        """A merge would write that down for good."""
+        """It is left out of merges, which would write its loss down for good."""
         self._cache = cache
 
     def retire(self) -> None:
@@ -43,11 +43,8 @@ class TieredSegment:
 
     def index_chunks(self) -> list[Chunk]:
         info = self.info
-        return (
-            [Chunk(info.object, info.position + info.size, info.index_bytes)]
-            if info.index_bytes
-            else []
-        )
+        chunk = Chunk(info.object, info.position + info.size, info.index_bytes)
+        return [chunk] if chunk.length else []
 
     def reader(self) -> SegmentReader:
         """Raises NotCachedError, as the reader does."""

@@ -204,8 +204,8 @@ class Tiering:
         now = time.monotonic()
         due = (max(at + self._delay_seconds, self._retry_at(p)) for p, at in self._behind.items())
         upload_at = min(due, default=math.inf)
-        collect_at = self._collected_at + _COLLECT_SECONDS
-        collect_at = self._collect_at if self._shelf.has_garbage else collect_at
+        routine_at = self._collected_at + _COLLECT_SECONDS
+        collect_at = self._collect_at if self._shelf.has_garbage else routine_at
         counted = self._counted_bytes >= self._object_bytes
         if now >= collect_at and not self._finishing:
             await self._collect()

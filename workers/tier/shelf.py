@@ -8,19 +8,19 @@ in between writes the same manifest again.
 
 import asyncio
 from abc import ABC, abstractmethod
-from bisect import bisect_left
 from collections.abc import Callable
 
 from tailrace._errors import StorageError
 from workers import durable
 from workers.api.topics import Catalog
+from workers.partitions import epochs
 from workers.partitions.segmented import SegmentedPartition
 from workers.tier import documents
 from workers.tier.bucket import Bucket
 from workers.tier.collect import collect
 from workers.tier.documents import Entry, Range, TierManifest
 from workers.tier.ledger import Ledger
-from workers.tier.ownership import Listing, Ownership
+from workers.tier.ownership import Listing, Ownership, read_document
 from workers.wal.files import storage_error
 from workers.wal.folders import Folders
 from workers.wal.manifest import now_ms
@@ -40,17 +40,21 @@ class Shelf(ABC):
 
     @property
     @abstractmethod
-    def used(self) -> bool: ...
+    def used(self) -> bool:
+        """Whether anything has ever been tiered."""
 
     @property
     @abstractmethod
-    def settled(self) -> bool: ...
+    def settled(self) -> bool:
+        """Whether `publish` has nothing to do."""
 
     @abstractmethod
-    def ranges_of(self, partition: SegmentedPartition) -> list[Range]: ...
+    def ranges_of(self, partition: SegmentedPartition) -> list[Range]:
+        """For a partition that is being opened."""
 
     @abstractmethod
-    def is_current(self, partition: SegmentedPartition | None, catalog: Catalog) -> bool: ...
+    def is_current(self, partition: SegmentedPartition | None, catalog: Catalog) -> bool:
+        """Whether it has that partition's start, or with None, the catalog."""
 
     @abstractmethod
     async def check(self) -> object:
@@ -60,7 +64,8 @@ class Shelf(ABC):
     async def new_object(self) -> str: ...
 
     @abstractmethod
-    async def publish(self, get_catalog: Callable[[], Catalog]) -> list[SegmentedPartition]: ...
+    async def publish(self, get_catalog: Callable[[], Catalog]) -> list[SegmentedPartition]:
+        """Write down the ranges of the touched partitions, and return those that remain."""
 
     @abstractmethod
     async def collect(self) -> bool:
@@ -73,7 +78,7 @@ class OwnShelf(Shelf):
     def __init__(self, ledger: Ledger, worker: int, folders: Folders, bucket: Bucket) -> None:
         self.manifest = ledger.load(worker)
         """As it is on this disk."""
-        self.ownership = Ownership(bucket, ledger.claim)
+        self._ownership = Ownership(bucket, ledger.claim)
         super().__init__(dict(self.manifest.objects))
         self._path = ledger.path(worker)
         self._folders = folders
@@ -89,10 +94,10 @@ class OwnShelf(Shelf):
         return self.manifest.stream.new_object(self.manifest.sequence + 1)
 
     async def collect(self) -> bool:
-        return await collect(self._bucket, self.ownership, self.manifest)
+        return await collect(self._bucket, self._ownership, self.manifest)
 
     def ranges_of(self, partition: SegmentedPartition) -> list[Range]:
-        """For a partition that is being opened. Raises unless they fill what its disk lacks."""
+        """Raises unless they fill what the partition's disk lacks."""
         entry = self._entries.get((partition.topic.id, partition.number))
         ranges = entry.ranges if entry else []
         if ranges and ranges[-1].end_offset > partition.written_offset:
@@ -119,17 +124,15 @@ class OwnShelf(Shelf):
         return self._confirmed and not self._touched
 
     def is_current(self, partition: SegmentedPartition | None, catalog: Catalog) -> bool:
-        """Whether the manifest has that partition's start, or with None, the catalog."""
         if partition is None:
             return catalog.version == self.manifest.catalog.version
         entry = self._entries.get((partition.topic.id, partition.number))
         return partition.start_offset == (entry.start_offset if entry else 0)
 
     async def check(self) -> Listing:
-        return await self.ownership.check(lambda: [self.manifest])
+        return await self._ownership.check(lambda: [self.manifest])
 
     async def publish(self, get_catalog: Callable[[], Catalog]) -> list[SegmentedPartition]:
-        """Bring the bucket's manifest up to date. Return the partitions that this has settled."""
         if not self._confirmed:
             await self.check()
             await self._confirm()
@@ -146,11 +149,9 @@ class OwnShelf(Shelf):
             await self._confirm()
         self._touched -= offered
         for partition in touched:
-            remote = partition.remote
-            assert remote
+            assert partition.remote
             published = entries.get((partition.topic.id, partition.number))
-            remote.published_offset = published.end_offset if published else 0
-            remote.published, remote.unpublished_bytes = True, 0
+            partition.remote.note_published(published.end_offset if published else 0)
         return touched
 
     async def _save(self, catalog: Catalog, entries: dict[tuple[int, int], Entry]) -> None:
@@ -162,28 +163,17 @@ class OwnShelf(Shelf):
         except OSError as cause:
             raise storage_error(cause, "write its manifest of the bucket") from None
         self.has_garbage |= len(objects) < len(self.sizes)
-        self.manifest, self._entries, self.sizes, self._confirmed = (
-            new,
-            entries,
-            dict(objects),
-            False,
-        )
+        self.manifest, self._entries, self.sizes = new, entries, dict(objects)
+        self._confirmed = False
 
     async def _confirm(self) -> None:
         manifest, bucket = self.manifest, self._bucket
         if manifest.sequence:
-            if not await bucket.create(manifest.key, durable.pack(manifest)):
-                found = await bucket.read(manifest.key)
-                source = f"{bucket.url}/{manifest.key}"
-                if (
-                    found is None
-                    or documents.unpack(bytes(found), TierManifest, source) != manifest
-                ):
-                    raise self.ownership.overtaken()
-            listing = await self.check()
-            await bucket.delete(
-                list(map(manifest.stream.key, listing.get(manifest.stream, [])[:-1]))
-            )
+            created = await bucket.create(manifest.key, durable.pack(manifest))
+            if not created and await read_document(bucket, manifest.key, TierManifest) != manifest:
+                raise self._ownership.overtaken()
+            older = (await self.check()).get(manifest.stream, [])[:-1]
+            await bucket.delete(list(map(manifest.stream.key, older)))
         self._confirmed = True
 
 
@@ -195,11 +185,7 @@ def _entry(partition: SegmentedPartition) -> Entry:
     # Where the bucket is behind the compaction, a key may still have two records.
     stale = (each.info.base_offset for each in partition.segments if remote.is_stale(each))
     compacted_offset = min(partition.manifest.compacted_offset, next(stale, end_offset))
-    epochs = partition.manifest.epochs
-    below_start, below_end = (
-        bisect_left(epochs, at, key=lambda e: e[1]) for at in (start_offset, end_offset)
-    )
-    epochs = epochs[max(0, below_start - 1) : below_end]
+    begun = [each for each in partition.manifest.epochs if each[1] < end_offset]
     times = partition.manifest.tombstones
     tombstones = [(min(offset, compacted_offset), ms) for offset, ms in times]
     return Entry(
@@ -207,7 +193,7 @@ def _entry(partition: SegmentedPartition) -> Entry:
         partition.number,
         start_offset,
         compacted_offset,
-        epochs,
+        epochs.since(begun, start_offset),
         ranges,
         tombstones,
     )
