@@ -10,34 +10,9 @@ import pytest
 import tailrace
 from loadtest.bench.replication import key_requests
 from tailrace import Gap
+from tests.cluster.support import copies, create, numbered, others
 from tests.support import Raw, cli, produce, producer_batch, records, stopped, values, wait_until
 from tests.workers.log import batch_spans, flip
-
-
-def numbered(start, stop, size=0):
-    return [b"%d." % n + bytes(size) for n in range(start, stop)]
-
-
-def copies(cluster, topic):
-    """The nodes' files of each of partition 0's segments that has records, by base offset."""
-    with cluster.admin() as admin:
-        topic_id = admin.describe_topic(topic).id
-    found = {}
-    for node in cluster.nodes.values():
-        for path in node.data.glob(f"copies/{topic_id}/0/*[0-9]/*.log"):
-            with contextlib.suppress(FileNotFoundError):
-                if any(path.read_bytes()[:61]):
-                    found.setdefault(int(path.stem), {})[node] = path
-    return dict(sorted(found.items()))
-
-
-def create(cluster, topic, **settings):
-    with cluster.admin() as admin:
-        admin.create_topic(topic, **settings)
-
-
-def others(cluster, *nodes):
-    return [node for node in cluster.nodes.values() if node not in nodes]
 
 
 def test_an_ack_survives_a_replicas_restart_and_the_sequencers_death_and_is_stored_once(

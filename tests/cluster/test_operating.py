@@ -16,15 +16,13 @@ import tailrace
 import tailrace.aio
 from loadtest import servers
 from loadtest.cluster import Etcd
-from tests.cluster.test_faults import copies, create, numbered, others
+from tests.cluster.support import copies, create, numbered, others
 from tests.support import ROOT, Raw, cli, produce, python, records, values, wait_until
 
 
 def test_an_application_changes_nothing_but_its_url(make_cluster):
-    cluster, port = (
-        make_cluster(0, workers=2, log_retention_check_interval_ms=100),
-        servers.free_port(),
-    )
+    cluster = make_cluster(0, workers=2, log_retention_check_interval_ms=100)
+    port = servers.free_port()
     cluster.add([1, 2])
     cluster.nodes[3] = cluster.node(3)
     cluster.nodes[3].start(metrics_listen=f"127.0.0.1:{port}", workers=1)
@@ -34,15 +32,9 @@ def test_an_application_changes_nothing_but_its_url(make_cluster):
         admin.create_topic("t", partitions=6, flush_messages=100)
         assert sorted(cluster.sequencer("t", n).id for n in range(6)) == [1, 1, 2, 2, 3, 3]
         described = admin.describe_topic("t").settings
-        assert [described[key] for key in ("replicas", "min_replicas", "flush_messages")] == [
-            3,
-            2,
-            1,
-        ]
+        assert described.items() >= {"replicas": 3, "min_replicas": 2, "flush_messages": 1}.items()
         produce(urls[1], "t", numbered(0, 600), keys=numbered(0, 600), timestamps_ms=range(600))
-        late = records(
-            [urls[2], "tcp://127.0.0.1:1"][::-1], "t", start=datetime.fromtimestamp(0.5, UTC)
-        )
+        late = records(["tcp://127.0.0.1:1", urls[2]], "t", start=datetime.fromtimestamp(0.5, UTC))
         assert sorted(record.timestamp_ms for record in late) == list(range(500, 600))
 
         async def copy_once():
@@ -235,17 +227,8 @@ def test_nodes_know_each_other_by_their_key_and_etcd_by_its_certificate(
     for name in ("etcd", "stranger"):
         subprocess.run(
             [
-                *(
-                    need("openssl"),
-                    "req",
-                    "-x509",
-                    "-newkey",
-                    "rsa:2048",
-                    "-nodes",
-                    "-subj",
-                    "/O=x",
-                ),
-                *("-addext", "subjectAltName=IP:127.0.0.1"),
+                *(need("openssl"), "req", "-x509", "-newkey", "rsa:2048", "-nodes"),
+                *("-subj", "/O=x", "-addext", "subjectAltName=IP:127.0.0.1"),
                 *("-keyout", tmp_path / f"{name}.pem", "-out", tmp_path / f"{name}.crt"),
             ],
             check=True,

@@ -27,7 +27,6 @@ from workers.api.copies import Vitals
 from workers.api.roster import Node
 from workers.api.settings import BrokerSettings
 from workers.api.topics import Catalog, Topic
-from workers.cluster import repair
 from workers.cluster.caretaker import Caretaker
 from workers.cluster.documents import Charter, Keys, Log, Placed
 from workers.cluster.etcd import News
@@ -37,7 +36,9 @@ from workers.cluster.member import Member
 from workers.cluster.owned import ClusterPartitions
 from workers.cluster.ports import Ports, Transaction
 from workers.cluster.shelf import ClusterShelf
+from workers.cluster.sweeper import Sweeper
 from workers.cluster.view import View
+from workers.compaction.rewrite import empty_batch
 from workers.tier import restore, service
 from workers.tier.cache import NotCachedError
 from workers.wal.manifest import SegmentInfo, now_ms
@@ -68,7 +69,8 @@ class Process:
             self.store, KEYS, members, self.fleet, asyncio.Semaphore(4), run.tokens.__next__
         )
         self.owned = ClusterPartitions(settings, 0, self.view)
-        caretaker = Caretaker(settings, ports, self.owned, self.member, node.disk, "id")
+        caretaker = Caretaker(settings, ports, self.owned)
+        sweeper = Sweeper(ports, self.view, self.owned, self.member, node.disk)
         self.owned.connect(ports, node.disk, lambda: None, caretaker.pace)
         self.owned.following, self.view.on_epoch = True, self.owned.on_epoch
         self.view.on_change = self._follow
@@ -80,6 +82,7 @@ class Process:
         self.news = [News(run.etcd.revision, list(run.etcd.read(KEYS.map).items()), True)]
         run.etcd.watchers.append(self.news.append)
         self.spawn(caretaker.run())
+        self.spawn(sweeper.run())
         self.spawn(self._listen())
 
     def _follow(self):
@@ -95,7 +98,7 @@ class Process:
                     revision, changes, whole = self.news.pop(0)
                     in_map = [each for each in changes if each[0].startswith(KEYS.map)]
                     self.view.take(News(revision, in_map, whole))
-            for node in self.fleet.nodes():
+            for node in self.view.roster.nodes:
                 other = self.run.nodes[node.id]
                 away = other.process.dead or other.process.held is not None
                 cut = {(node.id, self.node.id), (self.node.id, node.id)} & cuts
@@ -164,10 +167,8 @@ class Run:
         if node.directory:  # The others may hear of it late.
             later = asyncio.get_running_loop().call_later
             later(self.dice.uniform(0, 4), self.put, KEYS.gone + node.directory, 0)
-        node.directory, node.disk = (
-            f"{node.id}.{next(self.tokens)}",
-            world.Disk(self.weather, now_ms),
-        )
+        node.directory = f"{node.id}.{next(self.tokens)}"
+        node.disk = world.Disk(self.weather, now_ms)
         self.put(f"{KEYS.nodes}{node.id}", Node(node.id, node.directory, str(node.id % 3)))
 
     def listed(self):
@@ -310,7 +311,7 @@ class Run:
                         end = header.base_offset + header.last_offset_delta + 1
                         if header.producer_id == 0:
                             self.compacted.add(header.base_offset)
-                            batch = repair._filler(header.base_offset, end)
+                            batch = empty_batch(header.base_offset, end)
                         kept.append((header.base_offset, bytes(batch)))
 
             async def pieces():
@@ -457,10 +458,8 @@ class Run:
         for task in tasks:
             task.add_done_callback(lambda done: done.cancelled() or done.result())
         self.weather.rate, pace = self.dice.choice([0, 0.003, 0.02]), self.dice.choice([0.5, 1.5])
-        self.weather.etcd_seconds, self.weather.on_seal = (
-            self.dice.choice([0, 0.3]),
-            self.after_seal,
-        )
+        self.weather.etcd_seconds = self.dice.choice([0, 0.3])
+        self.weather.on_seal = self.after_seal
         self.etcd.watchers.append(lambda _: self.check_complete_copies())
         while loop.time() < FAULTY_SECONDS:
             await asyncio.sleep(self.dice.uniform(0, pace))

@@ -200,9 +200,12 @@ class Copy:
         self.blocks, self.synced, self.closed, self.condition = [], 0, False, "intact"
 
     @property
+    def end_offset(self):
+        return self.blocks[-1].end_offset if self.blocks else self.base
+
+    @property
     def span(self):
-        end = self.blocks[-1].end_offset if self.blocks else self.base
-        size = sum(len(block.data) for block in self.blocks)
+        end, size = self.end_offset, sum(len(block.data) for block in self.blocks)
         return Span(self.id, self.base, end, size, end - self.base, 1, self.disk.now_ms())
 
     def append(self, batches, on_synced):

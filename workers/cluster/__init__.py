@@ -5,9 +5,11 @@ Ordering is apart from storage. A log's `sequencer` gives out offsets and sends 
 `listing` in etcd says which segments there are. `takeover`, `reading` and `repair` work on that.
 All of these do no I/O but through `ports`, so the tests run them in a simulated world.
 
-The rest is the real world: `etcd`, a `view` of it, the `network`, the `copies` on this disk, and a
-node's `joining`, `founding` and `presence`. `service` puts a worker's share together, and `owned`,
-`partition`, `peers`, `operations` and `shelf` fit it to the seams of a single node.
+`owned`, `partition`, `ephemeral`, `peers`, `operations` and `shelf` fit that to the seams of a
+single node, by a `view` of etcd. The `caretaker` starts repairs, and the `sweeper` drops copies.
+
+The rest is the real world: `etcd`, the `network`, the `copies` on this disk, and a node's
+`identity`, `joining`, `founding` and `presence`. `service` puts a worker's share together.
 
 A comment that starts with ★ marks a rule that looks optional and is not.
 """

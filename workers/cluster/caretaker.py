@@ -1,56 +1,38 @@
-"""What a worker does unasked in a cluster: it tidies and repairs its logs, and drops old copies."""
+"""Decides when a worker's logs are tidied and repaired, and tells which of them are in trouble."""
 
 import asyncio
 import contextlib
 import logging
 
-import msgspec
-
 from tailrace._errors import TailraceError
 from tailrace._values import LogProblem
 from workers.api.link import LogsSummary
 from workers.api.settings import BrokerSettings
-from workers.cluster.copies import Copies
-from workers.cluster.documents import Charter, Log, Placed
-from workers.cluster.member import Member
 from workers.cluster.owned import ClusterPartitions, Post
-from workers.cluster.ports import Ports, Transaction
+from workers.cluster.ports import Ports
 from workers.pacing import Pacer
 
 _TURN_SECONDS = 0.25
-_LOOK_SECONDS, _SWEEP_SECONDS = 10.0, 3600.0
+_LOOK_SECONDS = 10.0
 _TIDIED_AT_ONCE = 8
 _MAX_PROBLEMS = 1000
 _log = logging.getLogger(__name__)
 
 
 class Caretaker:
-    def __init__(
-        self,
-        settings: BrokerSettings,
-        ports: Ports,
-        owned: ClusterPartitions,
-        member: Member,
-        copies: Copies,
-        cluster_id: str,
-    ) -> None:
+    def __init__(self, settings: BrokerSettings, ports: Ports, owned: ClusterPartitions) -> None:
         self.repaired_bytes = 0
         self._bytes_per_second = settings.cluster_repair_bytes_per_second / settings.workers
         self._ports = ports
         self._owned = owned
-        self._member = member
-        self._copies = copies
-        self._cluster_id = cluster_id
         self._untidy: dict[Post, None] = {}
         self._tidying: dict[Post, asyncio.Task[None]] = {}
         self._broken: dict[Post, None] = {}
         """Those that may need a repair, in turn."""
         self._mending: Post | None = None
         self._wake = asyncio.Event()
-        self._sweep_at = 0.0
         owned.on_listing = self._note
-        owned.on_catalog.append(self._on_catalog)
-        self._topic_ids: set[int] = set()
+        owned.on_catalog.append(self._note_all)
 
     async def pace(self, size: int) -> None:
         self.repaired_bytes += size
@@ -60,25 +42,17 @@ class Caretaker:
         self._untidy[post] = None
         self._wake.set()
 
-    def _on_catalog(self) -> None:
-        before, self._topic_ids = (
-            self._topic_ids,
-            {t.id for t in self._owned.catalog.topics.values()},
-        )
-        if before - self._topic_ids:
-            self._drop_deleted()
+    def _note_all(self) -> None:
         for post in self._owned.posts.values():
             self._note(post)
 
     async def run(self) -> None:
         """Until it is cancelled."""
         try:
-            await asyncio.gather(self._watch(), self._tidy_often(), self._mend(), self._sweep())
+            await asyncio.gather(self._watch(), self._tidy_often(), self._mend())
         finally:
             for task in self._tidying.values():
                 task.cancel()
-
-    # As a sequencer
 
     async def _watch(self) -> None:
         """Every log is looked at when any node's standing changes, and else now and then."""
@@ -88,8 +62,7 @@ class Caretaker:
             await asyncio.sleep(_TURN_SECONDS)
             if (standing := fleet.standing()) != seen or clock() - looked_at >= _LOOK_SECONDS:
                 seen, looked_at = standing, clock()
-                for post in self._owned.posts.values():
-                    self._note(post)
+                self._note_all()
 
     async def _tidy_often(self) -> None:
         pacer = Pacer()
@@ -177,51 +150,3 @@ class Caretaker:
             )
             return LogProblem(*where, "under-replicated", detail)
         return None
-
-    # As a member
-
-    def _drop_deleted(self) -> None:
-        """A topic's id is never used again, so this needs no read."""
-        catalog = self._owned.catalog
-        ids = {topic.id for topic in catalog.with_internal().values()}
-        for log in self._copies.logs() | self._copies.known_logs():
-            if log.topic_id not in ids and log.topic_id <= catalog.version:
-                with contextlib.suppress(TailraceError):
-                    self._copies.drop_log(log)
-                self._member.forget(log)
-
-    async def _sweep(self) -> None:
-        member, clock = self._member, asyncio.get_running_loop().time
-        while True:
-            if clock() >= self._sweep_at:
-                self._sweep_at = clock() + _SWEEP_SECONDS
-                self._drop_deleted()
-                names = {t.id: name for name, t in self._owned.catalog.with_internal().items()}
-                member.doubtful.update(
-                    log
-                    for log in self._copies.logs()
-                    if log.topic_id in names
-                    and self._owned.owns(names[log.topic_id], log.partition)
-                )
-            for log in list(member.doubtful):
-                member.doubtful.discard(log)
-                try:
-                    done = await self._sweep_log(log)
-                except TailraceError:
-                    member.doubtful.add(log)
-                    break
-                if not done:
-                    member.doubtful.add(log)
-            await asyncio.sleep(4 * _TURN_SECONDS)
-
-    async def _sweep_log(self, log: Log) -> bool:
-        keys, decode = self._ports.keys, msgspec.json.decode
-        _, revision, found = await self._ports.store.transact(
-            Transaction(reads=[keys.charter, keys.segments(log)])
-        )
-        charter = found.pop(keys.charter, None)
-        if charter is None or decode(charter.value, type=Charter).id != self._cluster_id:
-            return True  # An etcd that has lost its keys lists nothing.
-        infos = (decode(stored.value, type=Placed) for stored in found.values())
-        listed = [info.id for info in infos if self._ports.fleet.own in info.copies]
-        return self._member.sweep(log, listed, revision)

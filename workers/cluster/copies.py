@@ -32,7 +32,7 @@ from workers.wal.segment import Segment
 from workers.wal.store import SegmentGoneError, SegmentStore
 
 STATE_FILE = "state"
-_LOSSES_FILE = "losses"
+_CHECKPOINT_FILE, _CONDITION_FILE, _LOSSES_FILE = "checkpoint", "condition", "losses"
 _DRAFT = ".draft"
 _SPARE_BYTES = 2**62
 _log = logging.getLogger(__name__)
@@ -62,12 +62,16 @@ class DiskCopy:
         self.has_losses = (self._folder / _LOSSES_FILE).exists()
         segment.is_copy = True
         with contextlib.suppress(FileNotFoundError):
-            torn = (self._folder / "condition").read_bytes() == b"torn"
+            torn = (self._folder / _CONDITION_FILE).read_bytes() == b"torn"
             self._marked = "torn" if torn else "damaged"
 
     @property
     def span(self) -> Span:
         return span_of(self.segment.info)
+
+    @property
+    def end_offset(self) -> int:
+        return self.segment.info.end_offset
 
     @property
     def condition(self) -> Condition:
@@ -83,7 +87,7 @@ class DiskCopy:
                 _log.error("the copy in %s is damaged: %s", self._folder, why)
                 self._copies.on_damage()
             with contextlib.suppress(OSError):
-                durable.replace_file(self._folder / "condition", condition.encode())
+                durable.replace_file(self._folder / _CONDITION_FILE, condition.encode())
 
     def append(self, batches: Payload, on_synced: OnAppended) -> None:
         segment, view = self.segment, memoryview(batches)
@@ -119,15 +123,14 @@ class DiskCopy:
             self._store.syncer.sync(segment)
             info = SegmentInfo(span.id, span.base_offset, span.end_offset, sealed=True)
             take_span(info, span)
-            info.size = (
-                span.size if segment.info.end_offset > span.end_offset else segment.info.size
-            )
-            if segment.info.end_offset > span.end_offset:
+            if self.end_offset > span.end_offset:
                 segment.index.flush()
                 try:
                     segment.index.cut_after(span.end_offset - 1)
                 except IndexDamagedError:
                     segment.index.clear()
+            else:  # A repaired copy is smaller, if empty batches stand for lost ones.
+                info.size = segment.info.size
             self._copies.write_manifest(segment.home, info)
             segment.info, self.closed = info, True
             segment.synced = segment.durable = segment.end
@@ -135,14 +138,14 @@ class DiskCopy:
             segment.close()
 
     def state(self) -> bytes:
-        for name in ("checkpoint", STATE_FILE):
+        for name in (_CHECKPOINT_FILE, STATE_FILE):
             with _disk_errors("read a copy"), contextlib.suppress(FileNotFoundError):
                 if durable.unframe(content := (self._folder / name).read_bytes()):
                     return content
         return b""
 
     def save_state(self, state: Payload) -> None:
-        file = self._store.file(self.segment.home, "checkpoint")
+        file = self._store.file(self.segment.home, _CHECKPOINT_FILE)
         with _disk_errors("write a copy"), contextlib.closing(file):
             file.create()
             file.write(0, state)
@@ -175,9 +178,8 @@ class DiskCopy:
 
     async def runs(self, max_bytes: int) -> AsyncIterator[Run]:
         offset, stop_offset = self.segment.info.base_offset, self.segment.durable.offset
-        while offset < min(stop_offset, self.segment.info.end_offset):
+        while offset < (stop := min(stop_offset, self.end_offset)):
             try:
-                stop = min(stop_offset, self.segment.info.end_offset)
                 run = await self.run_at(offset, stop, max_bytes)
             except OSError as cause:
                 raise storage_error(cause, "read a copy") from None

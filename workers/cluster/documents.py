@@ -8,7 +8,7 @@
     map/bucket                       the cluster's claim to its bucket
     starting/<id>                    keeps a node's id for it, until it is live
     segments/<topic>/<partition>/<id>
-    ranges/<topic>/<partition>/<base offset>     what is in the bucket
+    ranges/<topic>/<partition>/<base offset>     a range in the bucket, and its object's size
     uploads/<node>-<worker>                      the object that is about to be named
 
 Every worker follows `map/`. Only a log's sequencer reads its segments and ranges.
@@ -16,15 +16,21 @@ Every worker follows `map/`. Only a log's sequencer reads its segments and range
 
 from typing import NamedTuple
 
-from msgspec import Struct
+from msgspec import Struct, json
+from msgspec.structs import replace
 
 from tailrace._errors import StartupError
 from workers.api.copies import Span
+from workers.api.topics import Catalog, Topic
+from workers.tier.documents import Range
 from workers.wal.manifest import Manifest, SegmentInfo
 
 FORMAT_VERSION = 1
 SEGMENT_OFFSETS = 1_000_000_000
 """The most in one segment. If it is lost while open, the log goes on that far above its base."""
+
+Put = tuple[str, bytes]
+decode_range = json.Decoder(tuple[Range, int]).decode
 
 
 class Log(NamedTuple):
@@ -106,6 +112,19 @@ class Keys:
 
     def ranges(self, log: Log) -> str:
         return f"{self.all_ranges}{log.topic_id}/{log.partition}/"
+
+    def put_catalog(self, catalog: Catalog) -> Put:
+        return self.catalog, json.encode(replace(catalog, topics={}, in_cluster=True))
+
+    def put_topic(self, topic: Topic) -> Put:
+        return f"{self.topics}{topic.id}", json.encode(topic)
+
+    def put_segment(self, log: Log, info: Placed) -> Put:
+        return f"{self.segments(log)}{info.id}", json.encode(info)
+
+    def put_range(self, log: Log, info: Range, sizes: dict[str, int]) -> Put:
+        value = json.encode((info, sizes.get(info.object, 0)))
+        return f"{self.ranges(log)}{info.base_offset}", value
 
     def of_topic(self, topic_id: int) -> list[str]:
         folders = self.logs, self.all_segments, self.all_ranges

@@ -57,7 +57,6 @@ class Etcd:
     def __init__(self, settings: BrokerSettings, cpus: list[int] | None = None) -> None:
         assert settings.cluster_etcd
         self.in_touch = True
-        self.last_failure = ""
         self._settings = settings
         self._urls = settings.cluster_etcd.split(",")
         self._current = 0
@@ -91,8 +90,8 @@ class Etcd:
         except _FAILURES as cause:
             self._current = (number + 1) % len(self._urls)
             detail = " ".join(str(getattr(cause, "detail_text", None) or cause).split())
-            self.in_touch, self.last_failure = False, f"etcd at {url.geturl()}: {detail[:400]}"
-            raise EtcdError(self.last_failure) from None
+            self.in_touch = False
+            raise EtcdError(f"etcd at {url.geturl()}: {detail[:400]}") from None
 
     def _post(self, path: str, body: object, seconds: float = _REQUEST_SECONDS) -> Any:
         with self._client(seconds) as client:

@@ -46,9 +46,6 @@ class Fleet:
     def node(self, directory: str) -> Node | None:
         return health.node if (health := self._known.get(directory)) else None
 
-    def nodes(self) -> list[Node]:
-        return [health.node for health in self._known.values()]
-
     def name(self, directory: str) -> str:
         node = self.node(directory)
         return f"node {node.id}" if node else f"the node with directory {directory}"
@@ -87,7 +84,7 @@ class Fleet:
         return [each.node for each in self._known.values() if each.silent_since is None]
 
     def is_late(self, directory: str) -> bool:
-        """With the answer to a probe."""
+        """Whether it is silent, or has owed the answer to a probe for a whole period."""
         return not self.vitals(directory) or self._known[directory].late
 
     def is_shunned(self, directory: str) -> bool:
@@ -144,6 +141,7 @@ class Fleet:
         return picked
 
     def copyset(self, replicas: int, min_replicas: int) -> list[str]:
+        """Any that answer make up `min_replicas`, if too few are fit."""
         picked = self.pick(replicas)
         if len(picked) < min_replicas:
             others = [node.directory for node in self.answering() if node.directory not in picked]

@@ -18,7 +18,7 @@ from workers.api.data_directory import DataDirectory
 from workers.api.settings import BrokerSettings
 from workers.api.topics import INTERNAL
 from workers.cluster.copies import STATE_FILE
-from workers.cluster.documents import Charter, Keys, Log, LogRecord, Placed
+from workers.cluster.documents import Charter, Keys, Log, LogRecord, Placed, Put
 from workers.cluster.ports import MAX_OPERATIONS, Ports, Transaction
 from workers.cluster.state import State
 from workers.partitions.base import Partition
@@ -27,8 +27,6 @@ from workers.partitions.owned import OwnedPartitions
 from workers.tier.ledger import Ledger
 from workers.wal import manifest
 from workers.wal.manifest import Manifest, SegmentInfo, now_ms
-
-Put = tuple[str, bytes]
 
 _ANCHOR_ID = 1 << 48
 """Above a single node's ids, and below a sequencer's."""
@@ -40,10 +38,8 @@ async def finish(settings: BrokerSettings, ports: Ports) -> None:
     stored = (await ports.store.transact(Transaction(reads=[keys.charter]))).found.get(keys.charter)
     if stored is None:
         raise StartupError("etcd has lost this cluster's keys")
-    charter, expects = (
-        msgspec.json.decode(stored.value, type=Charter),
-        [(keys.charter, stored.revision)],
-    )
+    charter = msgspec.json.decode(stored.value, type=Charter)
+    expects = [(keys.charter, stored.revision)]
     if charter.founder == ports.fleet.own:
         try:
             puts = await _take_in(settings, directory, keys, ports.fleet.own)
@@ -72,10 +68,7 @@ async def _take_in(
     topics = catalog.load(directory)
     single = msgspec.structs.replace(settings, workers=1)
     owned = OwnedPartitions(single, 0, topics)
-    puts = [(f"{keys.topics}{topic.id}", _encode(topic)) for topic in topics.topics.values()]
-    puts.append(
-        (keys.catalog, _encode(msgspec.structs.replace(topics, topics={}, in_cluster=True)))
-    )
+    puts = [*map(keys.put_topic, topics.topics.values()), keys.put_catalog(topics)]
     for topic in topics.with_internal().values():
         shutil.rmtree(directory.copies / str(topic.id), ignore_errors=True)
         for number in range(topic.partitions):
@@ -89,14 +82,8 @@ async def _take_in(
         ids = {topic.id for topic in topics.with_internal().values()}
         for shelf in ledger.load_all():
             for entry in (each for each in shelf.entries if each.topic_id in ids):
-                folder = keys.ranges(Log(entry.topic_id, entry.partition))
-                puts += [
-                    (
-                        f"{folder}{each.base_offset}",
-                        _encode((each, shelf.objects.get(each.object, 0))),
-                    )
-                    for each in entry.ranges
-                ]
+                log = Log(entry.topic_id, entry.partition)
+                puts += [keys.put_range(log, each, shelf.objects) for each in entry.ranges]
         puts.append((keys.bucket, _encode(ledger.succession())))
     if not owned.close():
         raise StartupError("this node's logs cannot be synced, so they were not taken in")
@@ -132,4 +119,4 @@ def _entries(directory: DataDirectory, keys: Keys, own: str, partition: Partitio
         durable.save(folder / manifest.FILE_NAME, listing)
         placed = Placed(*msgspec.structs.astuple(info))
         placed.ceiling, placed.epoch, placed.copies = info.end_offset, record.epoch, {own: True}
-        yield f"{keys.segments(log)}{info.id}", _encode(placed)
+        yield keys.put_segment(log, placed)

@@ -73,8 +73,7 @@ class _Joining:
         puts = []
         if charter is None:
             charter = Charter(os.urandom(8).hex(), me.directory if self._has_logs() else None)
-            empty = msgspec.structs.replace(self._topics, topics={}, in_cluster=True)
-            puts += [(keys.charter, encode(charter)), (keys.catalog, encode(empty))]
+            puts += [(keys.charter, encode(charter)), keys.put_catalog(self._topics)]
         if old and old.directory != me.directory:
             puts.append((keys.gone + old.directory, b""))
         me.cluster, me.node, me.starts = charter.id, self._id, me.starts + 1

@@ -13,7 +13,7 @@ import msgspec
 from msgspec.structs import replace
 
 from tailrace._client.session import backoff_seconds
-from tailrace._errors import NotOwnerError
+from tailrace._errors import BrokerUnavailableError, NotOwnerError
 from tailrace._wire import Part
 from workers.api.copies import Address
 from workers.api.topics import INTERNAL
@@ -23,7 +23,8 @@ from workers.partitions import epochs
 from workers.wal.watermark import Mark
 
 _ID_BITS = 31
-_encode = msgspec.json.Encoder().encode
+_CHANGE_SECONDS = 5.0
+_decode_record = msgspec.json.Decoder(LogRecord).decode
 
 
 class DeposedError(NotOwnerError):
@@ -109,7 +110,7 @@ class Listing:
         needs = [] if self._part.topic in INTERNAL else [f"{keys.topics}{self.log.topic_id}"]
         found = (await self._resolve(Transaction(reads=[self._key]))).found
         if stored := found.get(self._key):
-            self.record = msgspec.json.decode(stored.value, type=LogRecord)
+            self.record = _decode_record(stored.value)
             self.revision = stored.revision
         record = replace(self.record, epoch=epochs.after(self.record.epoch), node=node)
         found = await self._commit(record, Transaction(needs=needs, reads=[self._folder, ranges]))
@@ -122,10 +123,7 @@ class Listing:
         """Raise unless etcd answers now, and knows of no later sequencer."""
         outcome = await self._ports.store.transact(Transaction(reads=[self._key]))
         stored = outcome.found.get(self._key)
-        if (
-            not stored
-            or msgspec.json.decode(stored.value, type=LogRecord).epoch != self.record.epoch
-        ):
+        if not stored or _decode_record(stored.value).epoch != self.record.epoch:
             raise self.depose()
 
     async def change(self, decide: Callable[[], Change | None]) -> bool:
@@ -137,12 +135,21 @@ class Listing:
         task.add_done_callback(lambda _: task.cancelled() or task.exception())
         return await asyncio.shield(task)
 
+    async def change_soon(self, decide: Callable[[], Change | None]) -> bool:
+        """For callers who are not to wait for an etcd that is away. The change may come later."""
+        try:
+            async with asyncio.timeout(_CHANGE_SECONDS):
+                await self.verify()
+                return await self.change(decide)
+        except TimeoutError:
+            raise BrokerUnavailableError(f"etcd has yet to take a change to {self}") from None
+
     async def _change(self, decide: Callable[[], Change | None]) -> bool:
         async with self._lock:
             change = decide()
             if change is None:
                 return False
-            puts = [(f"{self._folder}{info.id}", _encode(info)) for info in change.put]
+            puts = [self._ports.keys.put_segment(self.log, info) for info in change.put]
             deletes = [f"{self._folder}{segment.info.id}" for segment in change.drop]
             also = change.also
             await self._commit(
@@ -154,7 +161,7 @@ class Listing:
 
     async def _commit(self, record: LogRecord, rest: Transaction) -> dict[str, Stored]:
         record = replace(record, token=self._ports.token())
-        value = _encode(record)
+        value = msgspec.json.encode(record)
         outcome = await self._resolve(
             rest._replace(
                 expects=[*rest.expects, (self._key, self.revision)],  # ★

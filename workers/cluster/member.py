@@ -32,6 +32,8 @@ class Copy(Protocol):
     @property
     def span(self) -> Span: ...
     @property
+    def end_offset(self) -> int: ...
+    @property
     def closed(self) -> bool: ...
     @property
     def condition(self) -> Condition: ...
@@ -95,8 +97,8 @@ class Member:
             copy = self._disk.find(self._admit(part), part.segment, draft=part.draft)
             if copy is None or copy.closed or copy.condition == "damaged":
                 raise StorageError("its copy of the segment is missing, closed or damaged")
-            if copy.span.end_offset != part.offset:
-                raise StorageError(f"its copy ends at {copy.span.end_offset}, not {part.offset}")
+            if copy.end_offset != part.offset:
+                raise StorageError(f"its copy ends at {copy.end_offset}, not {part.offset}")
             copy.append(batches, on_reply)  # ★ It answers after the sync.
         except TailraceError as error:
             on_reply(error)
@@ -117,7 +119,7 @@ class Member:
             self._create(log, request, payload)
         elif isinstance(request, copies.FinishCopy):
             draft = disk.find(log, to.segment, draft=True)
-            if draft is None or draft.span.end_offset != request.span.end_offset:
+            if draft is None or draft.end_offset != request.span.end_offset:
                 raise StorageError("its draft of the segment is missing or short")
             disk.promote(log, request.span, has_losses=request.has_losses)
         elif payload and (copy := disk.find(log, to.segment)):
@@ -151,9 +153,9 @@ class Member:
         faulty = []
         for span in request.closed:
             copy = self._disk.find(log, span.id)
-            if copy and not copy.closed and copy.span.end_offset >= span.end_offset:
+            if copy and not copy.closed and copy.end_offset >= span.end_offset:
                 copy.close(span)
-            if not _is_sound(copy) or not (copy and copy.closed):
+            if not (copy and copy.closed and _is_sound(copy)):
                 faulty.append(span.id)
         if request.to.segment and not _is_sound(self._disk.find(log, request.to.segment)):
             faulty.append(request.to.segment)
@@ -161,7 +163,7 @@ class Member:
 
     async def _read(self, request: copies.ReadCopy | copies.SearchCopy) -> Answer:
         copy = self._disk.find(self._log_of(request.to), request.to.segment)
-        end_offset = copy.span.end_offset if copy else 0
+        end_offset = copy.end_offset if copy else 0
         hole = CopyRun((0, end_offset), (0, request.stop_offset), hole=True)
         if copy is None or request.offset >= end_offset:
             return Answer(hole)

@@ -52,9 +52,7 @@ class Network:
         self._session = Session(wire.DEFAULT_URL, keys=keys, decode=link.decode_reply)
         self._driver = LoopDriver(self._session, self._session.advance)
         self._appends: defaultdict[str, list[_Append]] = defaultdict(list)
-        self._calls: defaultdict[str, set[asyncio.Future[Answer | TailraceError]]] = defaultdict(
-            set
-        )
+        self._calls = defaultdict[str, set[asyncio.Future[Answer | TailraceError]]](set)
         self._probed: dict[str, int] = {}
         """For how many periods each URL has owed an answer."""
         self._urls: set[str] = set()

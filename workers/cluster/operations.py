@@ -28,7 +28,6 @@ from workers.cluster.view import View
 
 _PATIENCE_SECONDS = 8.0
 _SPREAD_SECONDS = 1.0
-_encode = msgspec.json.encode
 
 
 class Operations:
@@ -88,10 +87,10 @@ class Operations:
         old, nodes = self._view.catalog, sum(not node.draining for node in self._view.roster.nodes)
         new = catalog.changed(old, request, self._settings, nodes)
         if new is not old:
-            puts = [(keys.catalog, _encode(msgspec.structs.replace(new, topics={})))]
+            puts = [keys.put_catalog(new)]
             topic, deletes = new.topics.get(request.topic), []
             if topic:
-                puts.append((f"{keys.topics}{topic.id}", _encode(topic)))
+                puts.append(keys.put_topic(topic))
             else:
                 deletes = keys.of_topic(old.topics[request.topic].id)
             expects = [(keys.catalog, found[keys.catalog].revision)]
@@ -125,8 +124,8 @@ class Operations:
         if request.action in ("drain", "resume"):
             if request.action == "drain":
                 self._check_enough_without(node)
-            changed = msgspec.structs.replace(node, draining=request.action == "drain")
-            return await self._write(Transaction(expects, puts=[(key, _encode(changed))]))
+            new = msgspec.structs.replace(node, draining=request.action == "drain")
+            return await self._write(Transaction(expects, puts=[(key, msgspec.json.encode(new))]))
         if live_key in found or self._ports.fleet.vitals(node.directory):
             raise InvalidArgumentError(f"node {node.id} is running; drain it, and stop it first")
         held = sum(
@@ -171,25 +170,16 @@ class Operations:
         unheard = max(0, logs - sum(each.logs for each in summaries))
         nodes = []
         for node, found in zip(roster.nodes, by_node, strict=True):
+            sequenced, held = sum(each.logs for each in found or ()), copies[node.directory]
             state: NodeState = "up" if node.id in roster.live else "no lease"
             if found is None:
                 state = "down"
             elif node.draining:
-                busy = copies[node.directory] or unheard or any(each.logs for each in found)
-                state = "draining" if busy else "drained"
+                state = "draining" if held or unheard or sequenced else "drained"
             vitals = fleet.vitals(node.directory)
-            sequenced = sum(each.logs for each in found or ())
             room_bytes = max(0, vitals.room_bytes) if vitals else None
             nodes.append(
-                NodeDescription(
-                    node.id,
-                    node.url,
-                    node.rack,
-                    state,
-                    sequenced,
-                    copies[node.directory],
-                    room_bytes,
-                )
+                NodeDescription(node.id, node.url, node.rack, state, sequenced, held, room_bytes)
             )
         return ClusterDescription(
             self._settings.cluster_name,

@@ -22,8 +22,9 @@ from workers.api.settings import BrokerSettings
 from workers.api.topics import Catalog, Topic, TopicSettings
 from workers.cluster.copies import Copies
 from workers.cluster.documents import Log
+from workers.cluster.ephemeral import SequencedRing
 from workers.cluster.listing import DeposedError, Listing
-from workers.cluster.partition import ReplicatedPartition, SequencedRing
+from workers.cluster.partition import ReplicatedPartition
 from workers.cluster.ports import Ports
 from workers.cluster.repair import Repair
 from workers.cluster.sequencer import Sequencer
@@ -68,6 +69,7 @@ class ClusterPartitions(OwnedPartitions):
         self._busy: set[ReplicatedPartition] = set()
         self._unreleased_bytes = 0
         self.following = False
+        """Whether it takes logs over: not before the worker runs, nor once it stops."""
 
     def connect(
         self,

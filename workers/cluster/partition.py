@@ -3,11 +3,11 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Callable, Sequence
-from typing import Any, cast
+from typing import cast
 
 import msgspec
 
-from tailrace._errors import BrokerUnavailableError, OverloadedError, TailraceError
+from tailrace._errors import BrokerUnavailableError, OverloadedError
 from tailrace._limits import KIB, MIB
 from tailrace._records import layout
 from tailrace._records.compression import Inflater
@@ -15,7 +15,7 @@ from tailrace._records.layout import BatchHeader
 from tailrace._values import Isolation
 from tailrace._wire import CopyHint, PartOffsets, Payload
 from workers.api.topics import INTERNAL, Topic, TopicSettings
-from workers.cluster.listing import Change, Listing, PlacedSegment
+from workers.cluster.listing import Change, PlacedSegment
 from workers.cluster.ports import MAX_OPERATIONS, Ports
 from workers.cluster.repair import Repair
 from workers.cluster.sequencer import Sequencer
@@ -23,28 +23,15 @@ from workers.cluster.state import State
 from workers.partitions import epochs
 from workers.partitions.aborted import AbortedIndex
 from workers.partitions.base import Read
-from workers.partitions.ephemeral import RESERVED_OFFSETS, EphemeralPartition
 from workers.partitions.segmented import AnySegment, SegmentedPartition
-from workers.wal.folders import Folders
 from workers.wal.manifest import Home
 from workers.wal.reader import Run
 from workers.wal.segment import Held, Segment
 from workers.wal.store import SegmentStore
 from workers.wal.watermark import Mark
 
-_CHANGE_SECONDS = 5.0
 _CHECKPOINT_BYTES, _BATCH_WORTH_BYTES, _LOG_BYTES_PER_STATE_BYTE = MIB, 4 * KIB, 16
 _WORTH_A_DETOUR_BYTES = MIB
-
-
-async def change_soon(listing: Listing, decide: Callable[[], Change | None]) -> bool:
-    """For callers who are not to wait for an etcd that is away. The change may come later."""
-    try:
-        async with asyncio.timeout(_CHANGE_SECONDS):
-            await listing.verify()
-            return await listing.change(decide)
-    except TimeoutError:
-        raise BrokerUnavailableError(f"etcd has yet to take a change to {listing}") from None
 
 
 class ReplicatedPartition(SegmentedPartition):
@@ -70,7 +57,7 @@ class ReplicatedPartition(SegmentedPartition):
         self._repair = repair
         self._is_congested = is_congested
         self.written_offset = self.released_offset = sequencer.written_offset
-        state = State.unpack(sequencer.state.pack())
+        state = State.unpack(sequencer.state.pack())  # A copy, which runs ahead of the releases.
         assert state
         self.producers = state.producers
         self._until_checkpoint_bytes = _CHECKPOINT_BYTES
@@ -126,7 +113,7 @@ class ReplicatedPartition(SegmentedPartition):
         if sequencer.trouble:
             raise sequencer.trouble.with_traceback(None)
         if not sequencer.copyset:
-            fleet.copyset(settings.replicas, settings.fewest_replicas)
+            sequencer.pick_copyset()  # Raises if there is none to be had.
         if not (header.attributes & layout.CONTROL or self.topic.name in INTERNAL):
             fleet.check_room(settings.fewest_replicas)
             if sequencer.unreleased_bytes and self._is_congested():
@@ -168,15 +155,12 @@ class ReplicatedPartition(SegmentedPartition):
 
     # Removing
 
-    async def _note(self, **fields: Any) -> None:
-        await change_soon(self.listing, lambda: Change(fields=fields))
-
     async def _trim(self, start_offset: int) -> None:
         def decide() -> Change:
             highest = max(start_offset, self.listing.record.start_offset)
             return Change(fields={"start_offset": highest})
 
-        await change_soon(self.listing, decide)
+        await self.listing.change_soon(decide)
 
     async def _evict(self, gone: Sequence[Held]) -> None:
         def decide() -> Change | None:
@@ -192,7 +176,7 @@ class ReplicatedPartition(SegmentedPartition):
 
         if self.open_segment in gone and self.released_offset == self.written_offset:
             await self.roll()
-        await change_soon(self.listing, decide)
+        await self.listing.change_soon(decide)
 
     async def replace(self, old: list[AnySegment], draft: Segment) -> None:
         async def pieces() -> AsyncIterator[tuple[int, Payload]]:
@@ -215,7 +199,8 @@ class ReplicatedPartition(SegmentedPartition):
             self.remote.on_change(draft.info.size)
 
     async def note_compacted(self, offset: int, tombstones: list[tuple[int, int]]) -> None:
-        await self._note(compacted_offset=offset, tombstones=tombstones)
+        fields = {"compacted_offset": offset, "tombstones": tombstones}
+        await self.listing.change_soon(lambda: Change(fields=fields))
 
     def close(self) -> None:
         for segment in self.all_segments():
@@ -276,35 +261,3 @@ class ReplicatedPartition(SegmentedPartition):
     ) -> int | None:
         placed = cast(PlacedSegment, segment)
         return await self.sequencer.reader.offset_at(placed, timestamp_ms, offset, stop)
-
-
-class SequencedRing(EphemeralPartition):
-    """An ephemeral partition that reserves its offsets in etcd, well before it needs them."""
-
-    def __init__(
-        self, folders: Folders, topic: Topic, settings: TopicSettings, listing: Listing
-    ) -> None:
-        super().__init__(folders, topic, listing.log.partition, settings, listing.record)
-        self._listing = listing
-        self._reserving: asyncio.Task[None] | None = None
-
-    async def reserve(self) -> None:
-        fields = {"start_offset": self.written_offset + RESERVED_OFFSETS}
-        await self._listing.change(lambda: Change(fields=fields))
-        self.manifest = self._listing.record
-
-    async def _reserve_aside(self) -> None:
-        with contextlib.suppress(TailraceError):
-            await self.reserve()
-        self._reserving = None
-
-    def _write(self, batch: memoryview, header: BatchHeader) -> None:
-        if self.written_offset + RESERVED_OFFSETS // 2 > self.manifest.start_offset:
-            self._reserving = self._reserving or asyncio.create_task(self._reserve_aside())
-        super()._write(batch, header)
-
-    def _save(self, **changes: Any) -> None:
-        raise BrokerUnavailableError(f"{self} has used its offsets, and etcd does not give more")
-
-    def close(self) -> None:
-        """What it has reserved stays so."""

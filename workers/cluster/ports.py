@@ -7,10 +7,10 @@ from typing import NamedTuple, Protocol
 
 from tailrace._errors import BrokerUnavailableError, TailraceError
 from tailrace._wire import Payload
-from workers.api.copies import AppendPart, CopyRequest
+from workers.api.copies import Address, AppendPart, CopyRequest
 from workers.api.extents import Extent
 from workers.api.link import Reply
-from workers.cluster.documents import Keys
+from workers.cluster.documents import Keys, Put
 from workers.cluster.fleet import Fleet
 
 MAX_OPERATIONS = 120
@@ -33,7 +33,7 @@ class Transaction(NamedTuple):
     """The revision of each key's last change, or 0 if it must be absent."""
     needs: Sequence[str] = ()
     """Keys that must be there."""
-    puts: Sequence[tuple[str, bytes]] = ()
+    puts: Sequence[Put] = ()
     deletes: Sequence[str] = ()
     reads: Sequence[str] = ()
     """Afterwards, whether or not it took effect."""
@@ -62,6 +62,17 @@ class Answer(NamedTuple):
 
 
 OnAppended = Callable[[TailraceError | None], None]
+
+
+def append_part(to: Address, offset: int) -> AppendPart:
+    return AppendPart(
+        *to.slot,
+        directory=to.directory,
+        epoch=to.epoch,
+        segment=to.segment,
+        draft=to.draft,
+        offset=offset,
+    )
 
 
 class Members(Protocol):

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from tailrace._errors import BrokerUnavailableError, TailraceError
 from tailrace._records.walk import walk_batches
-from workers.api.copies import CopyRun, ReadCopy, ReadState, SearchCopy
+from workers.api.copies import CopyRequest, CopyRun, ReadCopy, ReadState, SearchCopy
 from workers.api.extents import Extent
 from workers.cluster.documents import Placed
 from workers.cluster.listing import Change, Listing, PlacedSegment
@@ -56,6 +56,14 @@ class Reader:
             f"{what} of {self._listing} waits for {names}; see 'tailrace cluster status'"
         )
 
+    async def _ask(self, request: CopyRequest, silent: list[str]) -> Answer | None:
+        """A copy that gives no answer is added to `silent`."""
+        try:
+            return await self._ports.members.call(request)
+        except TailraceError:
+            silent.append(request.to.directory)
+            return None
+
     async def run_at(
         self, segment: PlacedSegment, offset: int, stop_offset: int, max_bytes: int
     ) -> Found:
@@ -76,13 +84,10 @@ class Reader:
 
     async def _ask_all(self, info: Placed, offset: int, stop: int, max_bytes: int) -> Found | range:
         """A range is what every copy is known to lack."""
-        hole, silent = range(info.base_offset, stop), []
+        hole, silent = range(info.base_offset, stop), list[str]()
         for directory in self.sources(info):
             request = ReadCopy(self._listing.address(directory, info.id), offset, stop, max_bytes)
-            try:
-                answer = await self._ports.members.call(request)
-            except TailraceError:
-                silent.append(directory)
+            if (answer := await self._ask(request, silent)) is None:
                 continue
             reply = answer.reply
             assert isinstance(reply, CopyRun)
@@ -117,15 +122,13 @@ class Reader:
         self, segment: PlacedSegment, timestamp_ms: int, offset: int, stop_offset: int
     ) -> int | None:
         """Where copies have holes instead, the last of those, so that a reader meets any gap."""
-        info, silent = segment.info, []
+        info, silent = segment.info, list[str]()
         hole_at = offset = max(offset, info.base_offset)
         stop = min(stop_offset, info.end_offset)
         for directory in self.sources(info):
             to = self._listing.address(directory, info.id)
-            try:
-                answer = await self._ports.members.call(SearchCopy(to, offset, stop, timestamp_ms))
-            except TailraceError:
-                silent.append(directory)
+            request = SearchCopy(to, offset, stop, timestamp_ms)
+            if (answer := await self._ask(request, silent)) is None:
                 continue
             reply = answer.reply
             assert isinstance(reply, CopyRun)
@@ -140,16 +143,10 @@ class Reader:
 
     async def state_of(self, info: Placed) -> State | None:
         """None if no copy has one, or ever will."""
-        silent = []
+        silent: list[str] = []
         for directory in self.sources(info):
-            try:
-                answer = await self._ports.members.call(
-                    ReadState(self._listing.address(directory, info.id))
-                )
-            except TailraceError:
-                silent.append(directory)
-                continue
-            if state := State.unpack(answer.payload):
+            answer = await self._ask(ReadState(self._listing.address(directory, info.id)), silent)
+            if answer and (state := State.unpack(answer.payload)):
                 return state
         if silent:
             raise self.waiting_for(silent, "the state of the producers")

@@ -17,14 +17,13 @@ from msgspec.structs import replace
 
 from tailrace._errors import BrokerUnavailableError, FencedError, TailraceError
 from tailrace._limits import MIB
-from tailrace._records import layout
 from tailrace._wire import Payload
 from workers.api.copies import AppendPart, CheckCopies, Checked, CreateCopy, FinishCopy
 from workers.cluster.documents import Placed, span_of
 from workers.cluster.listing import Change, PlacedSegment
-from workers.cluster.ports import MAX_OPERATIONS, Ports
+from workers.cluster.ports import MAX_OPERATIONS, Ports, append_part
 from workers.cluster.sequencer import Sequencer
-from workers.compaction.rewrite import write_empty_batch
+from workers.compaction.rewrite import empty_batch
 from workers.partitions.segmented import AnySegment
 from workers.wal.manifest import SegmentInfo
 from workers.wal.store import SegmentGoneError
@@ -97,22 +96,19 @@ class Repair:
             await self._listing.change(self._surplus)
 
     async def _drop_useless(self) -> None:
-        listing, sequencer = self._listing, self._sequencer
+        listing, start_offset = self._listing, self._listing.record.start_offset
+
+        def is_useless(segment: PlacedSegment) -> bool:
+            info = segment.info
+            if info.draft:
+                return info.id not in self._own_drafts
+            spent = info.empty or info.end_offset <= start_offset
+            return spent and self._sequencer.is_removable(segment)
 
         def decide() -> Change | None:
-            drop = [
-                segment
-                for segment in listing.by_id.values()
-                if (
-                    segment.info.id not in self._own_drafts
-                    if segment.info.draft
-                    else sequencer.is_removable(segment)
-                    and (segment.info.empty or segment.info.end_offset <= start_offset)
-                )
-            ]
+            drop = list(filter(is_useless, listing.by_id.values()))
             return Change(drop=drop[:MAX_OPERATIONS]) if drop else None
 
-        start_offset = listing.record.start_offset
         while decide():
             await listing.change(decide)
 
@@ -242,7 +238,7 @@ class Repair:
             offset, end_offset = segment.info.base_offset, segment.info.end_offset
             while offset < end_offset:
                 run = (await reader.run_at(segment, offset, end_offset, _STEP_BYTES)).run
-                yield offset, run.data or _filler(offset, run.end.offset)
+                yield offset, run.data or empty_batch(offset, run.end.offset)
                 offset = run.end.offset
                 await self._pace(len(run.data or b""))
 
@@ -261,16 +257,8 @@ class Repair:
         async with self._blaming(target):
             await members.call(CreateCopy(to, info.base_offset, listing.revision), state)
         async for offset, batches in pieces():
-            part = AppendPart(
-                *to.slot,
-                directory=target,
-                epoch=to.epoch,
-                segment=info.id,
-                draft=True,
-                offset=offset,
-            )
             async with self._blaming(target):
-                await self._append(part, batches)
+                await self._append(append_part(to, offset), batches)
         has_losses = bool(listing.by_id.get(info.id, PlacedSegment(info)).info.lost)
         async with self._blaming(target):
             await members.call(FinishCopy(to, span_of(info), has_losses))
@@ -300,8 +288,7 @@ class Repair:
 
     async def replace(self, old: list[AnySegment], like: SegmentInfo, pieces: Pieces) -> None:
         """Put a segment with a new id in the place of those, or raise SegmentGoneError."""
-        listing, settings = self._listing, self._sequencer.settings
-        copyset = self._fleet.copyset(settings.replicas, settings.fewest_replicas)
+        listing, copyset = self._listing, self._sequencer.pick_copyset()
         new = Placed(*(getattr(like, name) for name in SegmentInfo.__struct_fields__))
         new.id, new.epoch, new.ceiling = listing.new_id(), listing.record.epoch, like.end_offset
         new.copies, new.draft = dict.fromkeys(copyset, False), True
@@ -321,9 +308,3 @@ class Repair:
                 raise SegmentGoneError
         finally:
             self._own_drafts.remove(new.id)
-
-
-def _filler(offset: int, end_offset: int) -> memoryview:
-    empty = memoryview(bytearray(layout.HEADER_BYTES))
-    write_empty_batch(empty, offset, end_offset)
-    return empty

@@ -238,15 +238,16 @@ class Sequencer:
             self._shun(directory, "it does not answer" if lagging else "it is slow")
         return bool(lagging or slow) and self._ports.store.in_touch
 
+    def pick_copyset(self) -> list[str]:
+        return self._ports.fleet.copyset(self.settings.replicas, self.settings.fewest_replicas)
+
     async def _switch(self) -> None:
-        listing, settings = self.listing, self.settings
+        listing = self.listing
         async with self._ports.turns:
-            self._ports.fleet.copyset(settings.replicas, settings.fewest_replicas)
-            if (
-                self._stream
-            ):  # It may yet go on, which it cannot once etcd has been asked to end it.
+            self.pick_copyset()  # Without one, this raises before etcd is asked.
+            if self._stream:  # It may yet go on, but not once etcd has been asked to end it.
                 await self._verify()
-            copyset = self._ports.fleet.copyset(settings.replicas, settings.fewest_replicas)
+            copyset = self.pick_copyset()
             self._stop_stream()
             offset = listing.end_offset
             new = Placed(listing.new_id(), offset, offset, written_ms=now_ms(), created_ms=now_ms())
@@ -303,24 +304,21 @@ class Sequencer:
         """Return only if no other sequencer had begun to serve by the time of the call."""
         if self._stream is None and (error := await self.renew()):
             raise error
-        stream, loop = self._stream, asyncio.get_running_loop()
+        stream, listing = self._stream, self.listing
         if stream is None:
-            await self.listing.verify()
+            await listing.verify()
             return
-        segment = self.listing.segments[-1].info.id
-        asks = [
-            loop.create_task(self._ports.members.call(SaveState(self.listing.address(d, segment))))
-            for d in stream.copyset
-        ]
-        for directory, outcome in zip(
-            stream.copyset, await asyncio.gather(*asks, return_exceptions=True), strict=True
-        ):
+        # With no state to save, a member only says whether it has been sealed.
+        asks = [SaveState(listing.address(d, listing.segments[-1].info.id)) for d in stream.copyset]
+        calls = map(self._ports.members.call, asks)
+        outcomes = await asyncio.gather(*calls, return_exceptions=True)
+        for directory, outcome in zip(stream.copyset, outcomes, strict=True):
             if isinstance(outcome, TailraceError):
                 if stream is self._stream and (
                     self._ports.store.in_touch or isinstance(outcome, FencedError)
                 ):
                     self._on_failure(directory, outcome)
-                await self.listing.verify()
+                await listing.verify()
                 return
 
     async def checkpoint(self) -> int:

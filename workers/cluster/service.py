@@ -32,6 +32,7 @@ from workers.cluster.peers import ClusterPeers
 from workers.cluster.ports import EtcdError, Ports
 from workers.cluster.presence import Presence
 from workers.cluster.shelf import ClusterShelf
+from workers.cluster.sweeper import Sweeper
 from workers.cluster.view import View
 from workers.partitions.base import Read
 from workers.tier.bucket import Bucket
@@ -61,7 +62,8 @@ class Cluster:
         token = functools.partial(random.SystemRandom().getrandbits, 62)
         turns = asyncio.Semaphore(_OPENED_AT_ONCE)
         self.ports = ports = Ports(self._etcd, keys, network, fleet, turns, token)
-        self._caretaker = Caretaker(settings, ports, owned, self._member, self._copies, me.cluster)
+        self._caretaker = Caretaker(settings, ports, owned)
+        self._sweeper = Sweeper(ports, view, owned, self._member, self._copies)
         owned.connect(ports, self._copies, network.flush, self._caretaker.pace)
         self.peers = ClusterPeers(view, network)
         self._operations = Operations(settings, ports, view, network)
@@ -88,7 +90,7 @@ class Cluster:
         """Until it is cancelled."""
         self.owned.following = True
         self._on_view()
-        chores = [self._probe_often(), self._caretaker.run()]
+        chores = [self._probe_often(), self._caretaker.run(), self._sweeper.run()]
         if self._index == 0:
             chores.append(self._presence.run(self._publish))
         if self._shelf:

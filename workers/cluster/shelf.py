@@ -9,6 +9,7 @@ that neither a range nor an upload named then. No log can ever name those again.
 
 import asyncio
 import contextlib
+import functools
 import logging
 import weakref
 from bisect import bisect_right
@@ -22,10 +23,10 @@ from tailrace._errors import StorageError, TailraceError
 from workers import durable
 from workers.api.settings import MAX_WORKERS, BrokerSettings
 from workers.api.topics import GROUPS, INTERNAL, Catalog, Topic
-from workers.cluster.documents import Charter, Log, LogRecord, log_of
+from workers.cluster.documents import Log, LogRecord, decode_range, log_of
 from workers.cluster.listing import Change, DeposedError
 from workers.cluster.owned import ClusterPartitions
-from workers.cluster.partition import ReplicatedPartition, change_soon
+from workers.cluster.partition import ReplicatedPartition
 from workers.cluster.ports import MAX_OPERATIONS, EtcdError, Ports, Stored, Transaction
 from workers.cluster.view import View
 from workers.partitions.segmented import SegmentedPartition
@@ -38,7 +39,6 @@ from workers.tier.shelf import Shelf
 from workers.wal.manifest import now_ms
 
 _LEAST_PAUSE_SECONDS, _LISTING_SHARE = 0.2, 0.05
-_decode_range = msgspec.json.Decoder(tuple[Range, int]).decode
 _log = logging.getLogger(__name__)
 
 
@@ -47,7 +47,7 @@ def _tiling(stored: Iterable[Stored], sizes: dict[str, int]) -> tuple[list[Range
     kept: list[Range] = []
     replaced = []
     for each in sorted(stored, key=lambda each: -each.revision):
-        new, size = _decode_range(each.value)
+        new, size = decode_range(each.value)
         at = bisect_right(kept, new.base_offset, key=lambda other: other.end_offset)
         if at < len(kept) and kept[at].base_offset < new.end_offset:
             replaced.append(new)
@@ -131,14 +131,12 @@ class ClusterShelf(Shelf):
         for partition in offered:
             remote, listing = partition.remote, cast(ReplicatedPartition, partition).listing
             assert remote
+            next_change = functools.partial(self._next_change, partition)
             with contextlib.suppress(DeposedError):
-                while not partition.deleted and (
-                    await change_soon(listing, lambda p=partition: self._next_change(p))  # type: ignore[misc]
-                ):
+                while not partition.deleted and await listing.change_soon(next_change):
                     pass
                 ends = (each.info.end_offset for each in remote.segments[-1:])
-                remote.published_offset = max(ends, default=partition.start_offset)
-                remote.published, remote.unpublished_bytes = True, 0
+                remote.note_published(max(ends, default=partition.start_offset))
         self._touched -= offered
         held = [each for each in self._stored if not each.deleted]
         names = {each.object for partition in held for each in self._stored[partition].values()}
@@ -150,7 +148,8 @@ class ClusterShelf(Shelf):
     def _next_change(self, partition: SegmentedPartition) -> Change | None:
         """New ranges go first, and never only some of those that replace an old one."""
         assert partition.remote
-        stored, folder = self._stored[partition], self._ports.keys.ranges(_log_of(partition))
+        stored, keys = self._stored[partition], self._ports.keys
+        log = Log(partition.topic.id, partition.number)
         wanted = {each.info.base_offset: each.info for each in partition.remote.segments}
         new = [each for base, each in wanted.items() if stored.get(base) is not each]
         inside = [(each.base_offset, each.end_offset) for each in stored.values()]
@@ -168,15 +167,13 @@ class ClusterShelf(Shelf):
             del stored[base]
         transaction = Transaction(
             expects=[(self._upload_key, self._upload_revision or 0)] if new else [],
-            puts=[
-                (f"{folder}{r.base_offset}", msgspec.json.encode((r, self.sizes.get(r.object, 0))))
-                for r in new
-            ],
-            deletes=[f"{folder}{base}" for base in old],
+            puts=[keys.put_range(log, each, self.sizes) for each in new],
+            deletes=[f"{keys.ranges(log)}{base}" for base in old],
         )
         return Change(also=transaction) if new or old else None
 
     async def collect(self) -> bool:
+        """That is left to `run`."""
         return True
 
     # For the whole cluster
@@ -206,8 +203,7 @@ class ClusterShelf(Shelf):
         objects = await bucket.sizes(OBJECTS)
         reads = [keys.map, keys.all_ranges, keys.uploads]
         _, revision, found = await self._ports.store.transact(Transaction(reads=reads))
-        charter, own = found.get(keys.charter), self._view.charter
-        if not (charter and own and msgspec.json.decode(charter.value, type=Charter).id == own.id):
+        if not self._view.is_ours(found.get(keys.charter)):
             raise StorageError("etcd has lost this cluster's keys")
         stream = Stream(self._claim.layout, 1, 0)
         manifest = await asyncio.to_thread(self._manifest, stream, revision, found)
@@ -248,7 +244,3 @@ class ClusterShelf(Shelf):
                 entries += [entry] if entry.end_offset else []
         objects = documents.named_objects(entries, sizes)
         return TierManifest(stream, revision, now_ms(), catalog, entries, objects)
-
-
-def _log_of(partition: SegmentedPartition) -> Log:
-    return Log(partition.topic.id, partition.number)

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 from tailrace._errors import TailraceError
 from tailrace._records.layout import BatchHeader
-from workers.api.copies import Address, AppendPart
-from workers.cluster.ports import Members
+from workers.api.copies import Address
+from workers.cluster.ports import Members, append_part
 
-LAG_SECONDS = 0.5
+_LAG_SECONDS = 0.5
 """Without an ack, while another member has one. It holds only where waiting is no use."""
 STALL_SECONDS = 3.0
 """Without an ack, whatever the others do."""
@@ -62,16 +62,8 @@ class Stream:
         batch.acked_at = None
         self.unreleased.append(batch)
         for member in self._members:
-            to = member.address
-            part = AppendPart(
-                *to.slot,
-                directory=to.directory,
-                epoch=to.epoch,
-                segment=to.segment,
-                offset=batch.offset,
-            )
             on_reply = functools.partial(self._on_reply, member, batch)
-            self._transport.append(part, batch.data, on_reply)
+            self._transport.append(append_part(member.address, batch.offset), batch.data, on_reply)
 
     def stop(self) -> deque[Batch]:
         """★ For good: the segment is about to be closed where it ends now. Return the rest."""
@@ -106,7 +98,7 @@ class Stream:
             if self.unreleased and member.synced_offset < self.unreleased[-1].end_offset:
                 member.waited_seconds += seconds
                 hasty = member.synced_offset < ahead and is_hopeless(member.address.directory)
-                patience = LAG_SECONDS if hasty else STALL_SECONDS
+                patience = _LAG_SECONDS if hasty else STALL_SECONDS
                 if member.waited_seconds >= patience:
                     lagging.append(member.address.directory)
         return lagging

@@ -37,12 +37,15 @@ class View:
         while self.revision < revision:
             await self._moved.wait()
 
+    def is_ours(self, charter: Stored | None) -> bool:
+        """If it is not, etcd has lost this cluster's keys, and what it lacks means nothing."""
+        found = msgspec.json.decode(charter.value, type=Charter).id if charter else None
+        return found == self._cluster_id
+
     def take(self, news: News) -> None:
         keys = self._keys
         if news.whole:
-            charter = dict(news.changes).get(keys.charter)
-            found = msgspec.json.decode(charter.value, type=Charter).id if charter else None
-            self._foreign = found != self._cluster_id
+            self._foreign = not self.is_ours(dict(news.changes).get(keys.charter))
             if self._foreign:  # To believe it would be to delete every topic.
                 _log.error("etcd has lost this cluster's keys; going on as if it were down")
             else:

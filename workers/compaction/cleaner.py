@@ -33,13 +33,11 @@ class Cleaner:
             await partition.roll()
         if time.monotonic() - self._failed_at.get(partition, -_RETRY_SECONDS) < _RETRY_SECONDS:
             return
-        if (
-            partition.remote
-            and partition.remote.published_offset < partition.manifest.compacted_offset
-        ):
+        compacted_offset = partition.manifest.compacted_offset
+        if partition.remote and partition.remote.published_offset < compacted_offset:
             return
         sealed = [segment.info for segment in partition.compactable()]
-        dirty = sum(i.size for i in sealed if i.end_offset > partition.manifest.compacted_offset)
+        dirty = sum(info.size for info in sealed if info.end_offset > compacted_offset)
         threshold = partition.settings.min_cleanable_dirty_ratio * sum(i.size for i in sealed)
         if (dirty and dirty >= threshold) or tombstones_expire_below(partition):
             self._start(partition)

@@ -9,7 +9,7 @@ from tailrace._records.compression import compress
 from tailrace._records.encode import seal_batch
 from tailrace._records.walk import walk_batches
 from workers import durable
-from workers.compaction.rewrite import keep_live, write_empty_batch
+from workers.compaction.rewrite import empty_batch, keep_live
 from workers.wal.index import INTERVAL_BYTES
 from workers.wal.reader import NO_LIMIT
 from workers.wal.segment import Segment
@@ -54,12 +54,6 @@ class Draft:
             await self._write()
         return next_ordinal
 
-    def _cover(self, end_offset: int) -> None:
-        if self.segment.info.end_offset < end_offset:
-            empty = memoryview(bytearray(layout.HEADER_BYTES))
-            write_empty_batch(empty, self.segment.info.end_offset, end_offset)
-            self._add(empty)
-
     def _add(self, batches: memoryview) -> None:
         self._unwritten += batches
         while batches:
@@ -84,7 +78,8 @@ class Draft:
 
     async def finish(self, end_offset: int) -> None:
         """Make the draft whole and durable, its name too."""
-        self._cover(end_offset)
+        if self.segment.info.end_offset < end_offset:
+            self._add(empty_batch(self.segment.info.end_offset, end_offset))
         await self._write()
         await self.wait()
         await asyncio.to_thread(durable.sync_folder, self.segment.home.folder)

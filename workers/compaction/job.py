@@ -146,16 +146,15 @@ class Compaction:
             elif width == 1:
                 raise StorageError("log_cleaner_memory_bytes is too small for this topic's keys")
             else:  # The bits that this pass has set are right all the same.
-                width = max(
-                    1, width * sorted((records // 16, taken, records))[1] * 9 // (10 * records)
-                )
+                fitting = min(max(taken, records // 16), records)
+                width = max(1, width * fitting * 9 // (10 * records))
             for at in range(0, len(keys.slots) if first_share < SHARES else 0, _STEP_BYTES):
                 np.frombuffer(keys.slots[at : at + _STEP_BYTES], np.uint8).fill(0)
                 await self._pacer.breathe()
         for source in self._sources:
-            for at in range(source.first_ordinal // 8, (source.stop_ordinal + 7) // 8, _STEP_BYTES):
-                stop = min(at + _STEP_BYTES, (source.stop_ordinal + 7) // 8)
-                source.obsolete += int.from_bytes(self._bits[at:stop]).bit_count()
+            bits = self._bits[source.first_ordinal // 8 : (source.stop_ordinal + 7) // 8]
+            for at in range(0, len(bits), _STEP_BYTES):
+                source.obsolete += int.from_bytes(bits[at : at + _STEP_BYTES]).bit_count()
                 await self._pacer.breathe()
 
     async def _note(self, keys: KeyMap, sources: list[_Source], *, dirty: bool) -> int | None:
@@ -223,10 +222,8 @@ class Compaction:
                 if source.damaged or ordinal != source.taken_ordinal:
                     raise StorageError(f"a segment of {partition} changed while it was compacted")
             await draft.finish(last.end_offset)
-            draft.segment.info.created_ms, draft.segment.info.written_ms = (
-                first.created_ms,
-                last.written_ms,
-            )
+            info = draft.segment.info
+            info.created_ms, info.written_ms = first.created_ms, last.written_ms
             self._check_wanted()
         except BaseException:
             with contextlib.suppress(OSError):

@@ -14,7 +14,7 @@ from tailrace._records.validate import open_record
 from tailrace._records.varint import read_field
 from tailrace._records.walk import batch_bytes
 
-MAX_SPAN = 2**31
+_MAX_SPAN = 2**31
 """The most offsets that one batch can cover."""
 
 
@@ -28,8 +28,14 @@ def uncompressed_bytes(data: Bytes) -> int:
 
 
 @kernel
-def write_empty_batch(out: Bytes, base_offset: int, end_offset: int) -> None:
+def _write_empty_batch(out: Bytes, base_offset: int, end_offset: int) -> None:
     put_empty_batch(out, 0, base_offset, end_offset)
+
+
+def empty_batch(base_offset: int, end_offset: int) -> memoryview:
+    batch = memoryview(bytearray(layout.HEADER_BYTES))
+    _write_empty_batch(batch, base_offset, end_offset)
+    return batch
 
 
 @kernel
@@ -59,7 +65,7 @@ def keep_live(
                 latest = max(latest, timestamp_delta)
             at, ordinal = stop, ordinal + 1
         end_offset = base_offset + i32(data, batch_at + layout.LAST_OFFSET_DELTA_AT) + 1
-        if count or end_offset - covered > MAX_SPAN:  # Else the hole would outgrow one batch.
+        if count or end_offset - covered > _MAX_SPAN:  # Else the hole would outgrow one batch.
             if base_offset > covered:
                 put_empty_batch(out, size, covered, base_offset)
             copy(out, start, data, batch_at, layout.HEADER_BYTES)
