@@ -63,14 +63,14 @@ def status(as_json: bool, target: Target) -> None:
 
 @cluster.command()
 @_node
-@click.option("--wait/--no-wait", default=True, help="Until it has no copies.  [default: wait]")
+@click.option("--no-wait", is_flag=True, help="Do not wait until it has no copies.")
 @click.option("--undo", is_flag=True, help="Let it take logs and copies again.")
 @options.target
-def drain(node: int, wait: bool, undo: bool, target: Target) -> None:
+def drain(node: int, no_wait: bool, undo: bool, target: Target) -> None:
     """Move a node's sequencers and copies to the others."""
     admin, said = options.connect(target), None
     _change(admin, node, "resume" if undo else "drain")
-    while wait and not undo:
+    while not (no_wait or undo):
         found = _describe(admin)
         state = next((each for each in found.nodes if each.id == node), None)
         if state is None or state.state in ("up", "no lease"):

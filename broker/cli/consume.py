@@ -36,7 +36,7 @@ from tailrace._values import Start
 )
 @click.option("--group", help="Go on from this group's offsets, and commit what is printed.")
 @click.option("--uncommitted", is_flag=True, help="Print open and aborted transactions too.")
-@click.option("--follow", "-f", is_flag=True, help="Wait for new records, and do not stop.")
+@options.follow
 @options.record_format
 @options.target
 def consume(
@@ -60,10 +60,11 @@ def consume(
     admin = options.connect(target)
     if group is not None:  # So that it leaves the group, and the others need not wait for it.
         signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    gaps: list[tailrace.Gap] = []
+    lost = False
 
     def on_gap(gap: tailrace.Gap) -> None:
-        gaps[:] = [gap] if consumer._core.is_loss(gap) else gaps
+        nonlocal lost
+        lost |= consumer._core.is_loss(gap)
         say(f"Gap: {gap}")
 
     assign = {topic: partitions} if partitions else None
@@ -90,7 +91,7 @@ def consume(
                 _commit(consumer)
         if group is not None:
             _commit(consumer)
-    if gaps:
+    if lost:
         raise SystemExit(1)
 
 

@@ -38,7 +38,7 @@ def _endpoint(_: object, __: object, given: str | None) -> str | None:
 @click.command()
 @click.argument("topic")
 @click.argument("destination", metavar="URL", callback=_destination)
-@click.option("--follow", "-f", is_flag=True, help="Wait for new records, and do not stop.")
+@options.follow
 @click.option(
     "--max-size",
     metavar="SIZE",

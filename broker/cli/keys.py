@@ -41,7 +41,7 @@ def _for_new_entry(command: Callable[..., None]) -> Callable[..., None]:
         default=".",
         help="The folder to write to.",
     )
-    @click.option("--monitor", is_flag=True, help="Let it run 'broker info' and 'top'.")
+    @click.option("--monitor", is_flag=True, help="Let it see the state of broker and cluster.")
     @functools.wraps(command)
     def checked(name: str, folder: Path, monitor: bool, **patterns: tuple[str, ...]) -> None:
         if not _NAME.fullmatch(name):

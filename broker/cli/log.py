@@ -27,6 +27,7 @@ _data_dir = click.option(
     type=click.Path(path_type=Path),
     default="data",
     envvar="TAILRACE_DATA_DIRECTORY",
+    show_envvar=True,
     help="Used if there is no PATH.  [default: ./data]",
 )
 

@@ -4,6 +4,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterable
 from datetime import UTC, datetime, timedelta
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
@@ -41,6 +42,13 @@ broker_key_file = click.option(
     show_envvar=True,
     help="The broker's public NAME.key.",
 )
+config = click.option(
+    "--config", type=click.Path(path_type=Path), help="A TOML or JSON file of a broker's settings."
+)
+data_dir = click.option(
+    "--data-dir", metavar="DIR", help="Where the broker keeps its logs.  [default: ./data]"
+)
+follow = click.option("--follow", "-f", is_flag=True, help="Wait for new records, and do not stop.")
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 record_format = click.option(
     "--format",

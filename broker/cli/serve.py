@@ -12,8 +12,8 @@ from tailrace._wire import DEFAULT_URL
 
 
 @click.command()
-@click.option("--config", type=click.Path(path_type=Path), help="A TOML or JSON file of settings.")
-@click.option("--data-dir", metavar="DIR", help="Where the logs are kept.  [default: ./data]")
+@options.config
+@options.data_dir
 @click.option("--listen", metavar="URL", help=f"The address to serve on.  [default: {DEFAULT_URL}]")
 @click.option("--workers", metavar="N", help="Worker processes.  [default: the CPUs, less one]")
 @click.option(

@@ -4,7 +4,6 @@ import asyncio
 import os
 import time
 from collections import defaultdict
-from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -19,7 +18,7 @@ from tailrace._limits import format_bytes
 
 if TYPE_CHECKING:
     from workers.api.data_directory import DataDirectory
-    from workers.api.reports import Reports
+    from workers.api.reports import Reports, WorkerReport
     from workers.tier.bucket import Bucket
     from workers.tier.restore import Contents
 
@@ -30,14 +29,6 @@ Pairs = list[tuple[str, str]]
 @click.group()
 def tier() -> None:
     """See how far the bucket is, and rebuild a broker from it."""
-
-
-def _broker_settings(command: Callable[..., None]) -> Callable[..., None]:
-    config = click.option(
-        "--config", type=click.Path(path_type=Path), help="The broker's settings."
-    )
-    data_dir = click.option("--data-dir", metavar="DIR", help="Its data.  [default: ./data]")
-    return config(data_dir(options.settings(command)))
 
 
 def _open(
@@ -58,7 +49,9 @@ def _open(
 
 
 @tier.command()
-@_broker_settings
+@options.config
+@options.data_dir
+@options.settings
 @click.option("--partial", is_flag=True, help="Go on although a worker's manifest is missing.")
 @options.as_json
 def restore(
@@ -112,7 +105,9 @@ class _TopicStatus(msgspec.Struct):
 
 
 @tier.command()
-@_broker_settings
+@options.config
+@options.data_dir
+@options.settings
 @options.as_json
 @options.target
 def status(
@@ -128,8 +123,11 @@ def status(
         contents = asyncio.run(look(_open(config, data_dir, settings)[0]))
         _print_contents(contents, as_json)
         contents.check_whole()
-        return
-    workers = _fresh_reports(options.connect(target)).workers
+    else:
+        _print_backlog(_fresh_reports(options.connect(target)).workers, as_json)
+
+
+def _print_backlog(workers: "list[WorkerReport]", as_json: bool) -> None:
     topics = defaultdict[str, _TopicStatus](_TopicStatus)
     for name, share in sorted(
         (each for w in workers for each in w.topics.items()), key=lambda e: e[0]
