@@ -1,4 +1,5 @@
-"""The front of the broker: its settings, its supervisor, its router and its command line.
+"""All of a broker but its workers: the supervisor, the fronts, the metrics and the command line.
 
-May import every other package of the distribution. `front` and `router` see only `workers.api`.
+May import every other package of the distribution. Of the workers, `front`, `router` and `kafka`
+see only `workers.api`.
 """

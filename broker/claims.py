@@ -3,7 +3,6 @@
 import asyncio
 import errno
 import fcntl
-import importlib.util
 import logging
 import os
 import socket
@@ -24,7 +23,7 @@ from tailrace import (
 from tailrace._client.sockets import check_url
 from workers import catalog, durable
 from workers.api.data_directory import DataDirectory
-from workers.api.setting_kinds import WILDCARDS, split_address
+from workers.api.setting_kinds import split_address
 from workers.api.settings import BrokerSettings
 from workers.tier.ledger import Ledger
 from workers.wal.replay import replay
@@ -51,7 +50,9 @@ def claim_directory(settings: BrokerSettings, on_progress: Callable[[], None]) -
             # Before owners are assigned: their number may have changed.
             replay(directory, topics, on_progress=on_progress)
             if settings.cluster_etcd:
-                _claim_node(directory, settings)
+                from workers.cluster.joining import join
+
+                join(directory, settings)
             elif topics.in_cluster:
                 raise StartupError(f"{directory.root} belongs to a cluster; set cluster_etcd")
             elif settings.tier_url:
@@ -62,42 +63,6 @@ def claim_directory(settings: BrokerSettings, on_progress: Callable[[], None]) -
     except OSError as cause:
         raise StartupError(f"cannot use {directory.root} as the data directory: {cause}") from None
     return lock
-
-
-def check_cluster(settings: BrokerSettings) -> None:
-    defaults, url = settings.topic_defaults, settings.advertise or settings.listen
-    if defaults.min_replicas > defaults.replicas:
-        raise InvalidSettingError("default_min_replicas cannot be above default_replicas")
-    if not settings.cluster_etcd:
-        if defaults.replicas > 1:
-            raise InvalidSettingError("default_replicas above 1 needs cluster_etcd")
-        return
-    if settings.node_id is None:
-        raise InvalidSettingError("cluster_etcd needs node_id, a number that no other node has")
-    if url.startswith(("tcp://*:", "tcp://0.0.0.0:", "tcp://[::]:")):
-        raise InvalidSettingError(f"no other node can call {url}; set advertise to tcp://HOST:PORT")
-    try:
-        check_url(url)
-    except InvalidArgumentError as cause:
-        raise InvalidSettingError(f"advertise: {cause}") from None
-    called = settings.kafka_listen and (settings.kafka_advertise or settings.kafka_listen)
-    if called and split_address(called)[0] in WILDCARDS:
-        raise InvalidSettingError(f"no client can call {called}; set kafka_advertise to HOST:PORT")
-    if bool(settings.cluster_etcd_cert_file) != bool(settings.cluster_etcd_key_file):
-        raise InvalidSettingError(
-            "set cluster_etcd_cert_file and cluster_etcd_key_file, or neither"
-        )
-    for name in (f"cluster_etcd_{kind}_file" for kind in ("ca", "cert", "key")):
-        if (path := getattr(settings, name)) and not os.access(path, os.R_OK):
-            raise InvalidSettingError(f"{name}: cannot read {path}")
-    if importlib.util.find_spec("etcd3gw") is None:
-        raise StartupError("a cluster needs etcd3gw: pip install 'tailrace[cluster]'")
-
-
-def _claim_node(directory: DataDirectory, settings: BrokerSettings) -> None:
-    from workers.cluster.joining import join
-
-    join(directory, settings)
 
 
 def _claim_bucket(directory: DataDirectory, settings: BrokerSettings) -> None:

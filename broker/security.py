@@ -1,6 +1,6 @@
 """The broker's key, its allow-list, and the rule for addresses beyond loopback.
 
-The supervisor reads the files and hands the result to the router. So a router that is restarted
+The supervisor reads the files and hands the result to the fronts. So a front that is restarted
 gets the last allow-list that was good, whatever the file holds by then.
 """
 

@@ -1,23 +1,27 @@
 """Gathers the broker's settings: flags beat `TAILRACE_*` variables, which beat the file."""
 
+import importlib.util
 import json
 import os
 import tomllib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from tailrace._errors import InvalidSettingError
+from tailrace._client.sockets import check_url
+from tailrace._errors import InvalidArgumentError, InvalidSettingError, StartupError
 from tailrace._limits import MIB, format_bytes
 from tailrace._values import SettingValue
 from tuning import placement
 from workers.api.setting_kinds import (
     HOUR_MS,
     UNLIMITED,
+    WILDCARDS,
     Kind,
     Milliseconds,
     fold,
     kinds_of,
     parse_settings,
+    split_address,
 )
 from workers.api.settings import MAX_WORKERS, BrokerSettings
 from workers.api.topics import BROKER_NAMES, TopicSettings
@@ -70,6 +74,37 @@ def load(flags: Pairs, environment: Mapping[str, str], file: Path | None = None)
     for name in values.keys() & _PATHS:
         values[name] = os.path.abspath(os.path.expanduser(str(values[name])))
     return BrokerSettings(**values, topic_defaults=TopicSettings().overridden(defaults))  # type: ignore[arg-type]
+
+
+def check_cluster(settings: BrokerSettings) -> None:
+    """The rules that span several settings, before a start."""
+    defaults, url = settings.topic_defaults, settings.advertise or settings.listen
+    if defaults.min_replicas > defaults.replicas:
+        raise InvalidSettingError("default_min_replicas cannot be above default_replicas")
+    if not settings.cluster_etcd:
+        if defaults.replicas > 1:
+            raise InvalidSettingError("default_replicas above 1 needs cluster_etcd")
+        return
+    if settings.node_id is None:
+        raise InvalidSettingError("cluster_etcd needs node_id, a number that no other node has")
+    if url.startswith(("tcp://*:", "tcp://0.0.0.0:", "tcp://[::]:")):
+        raise InvalidSettingError(f"no other node can call {url}; set advertise to tcp://HOST:PORT")
+    try:
+        check_url(url)
+    except InvalidArgumentError as cause:
+        raise InvalidSettingError(f"advertise: {cause}") from None
+    called = settings.kafka_listen and (settings.kafka_advertise or settings.kafka_listen)
+    if called and split_address(called)[0] in WILDCARDS:
+        raise InvalidSettingError(f"no client can call {called}; set kafka_advertise to HOST:PORT")
+    if bool(settings.cluster_etcd_cert_file) != bool(settings.cluster_etcd_key_file):
+        raise InvalidSettingError(
+            "set cluster_etcd_cert_file and cluster_etcd_key_file, or neither"
+        )
+    for name in (f"cluster_etcd_{kind}_file" for kind in ("ca", "cert", "key")):
+        if (path := getattr(settings, name)) and not os.access(path, os.R_OK):
+            raise InvalidSettingError(f"{name}: cannot read {path}")
+    if importlib.util.find_spec("etcd3gw") is None:
+        raise StartupError("a cluster needs etcd3gw: pip install 'tailrace[cluster]'")
 
 
 def _parse(pairs: Pairs, source: str) -> dict[str, SettingValue]:

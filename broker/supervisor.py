@@ -22,6 +22,7 @@ from broker import claims, security
 from broker.child import Child
 from broker.front.keyring import Keyring
 from broker.health import Health
+from broker.settings import check_cluster
 from broker.systemd import Notifier
 from ringbuf.layout import Descriptors
 from tailrace import InvalidSettingError, StartupError, WorkerInfo
@@ -84,7 +85,7 @@ class Supervisor:
         self._catch_signals()
         logs.start("supervisor", settings)
         claims.check_address(settings.listen)
-        claims.check_cluster(settings)
+        check_cluster(settings)
         security.check_exposure(settings)
         self._keyring = security.load_keyring(settings)
         if settings.metrics_listen:
