@@ -92,12 +92,7 @@ class ListCall(Call):
 class AlignedCall(Call):
     """The reply has a part for each of the request's."""
 
-    def __init__(
-        self,
-        account: Account,
-        request_id: int,
-        request: Aligned,
-    ) -> None:
+    def __init__(self, account: Account, request_id: int, request: Aligned) -> None:
         super().__init__(account, request_id)
         self._produces = not isinstance(request, wire.OffsetsRequest)
         self._parts: list[Any] = [None] * len(request.parts)

@@ -56,7 +56,7 @@ APIS = {
 }
 
 
-def versions(code: Code) -> Fields:
+async def versions(code: Code) -> Fields:
     """Produce is listed from 0, as Kafka 4 does: else older librdkafka stops compressing."""
     listed = [
         Fields(

@@ -21,6 +21,9 @@ from kio.serial.errors import SerialError
 from tailrace._errors import ProtocolError
 from tailrace._limits import KIB, MAX_PARTITIONS
 
+Pieces = list[bytearray | memoryview]
+"""Of one frame, to be sent in order."""
+
 MAX_ITEMS = 4 * MAX_PARTITIONS
 """In all the arrays of one request."""
 _HEADER = struct.Struct(">hhi")
@@ -174,10 +177,10 @@ def read_embedded(schema: Any, data: bytes) -> Fields | None:
     return entity
 
 
-class _Pieces:
+class _Writer:
     def __init__(self) -> None:
         self._last = bytearray(_LENGTH.size)
-        self.pieces: list[bytearray | memoryview] = [self._last]
+        self.pieces: Pieces = [self._last]
 
     def write(self, data: bytes | memoryview) -> None:
         if len(data) < _JOINED_BYTES:
@@ -187,10 +190,10 @@ class _Pieces:
             self.pieces += memoryview(data), self._last
 
 
-def write_response(header: Header, response: Fields) -> list[bytearray | memoryview]:
-    """The frame, in pieces. Large record bytes are pieces of their own, and are not copied."""
+def write_response(header: Header, response: Fields) -> Pieces:
+    """Large record bytes are pieces of their own, and are not copied."""
     schema: Any = _response_schema(header.key, header.version)
-    out: Any = _Pieces()
+    out: Any = _Writer()
     entity_writer(schema.__header_schema__)(out, header)
     entity_writer(schema)(out, response)
     pieces = list(filter(None, out.pieces))
@@ -198,5 +201,5 @@ def write_response(header: Header, response: Fields) -> list[bytearray | memoryv
     return pieces
 
 
-def bare_frame(data: bytes) -> list[bytearray | memoryview]:
+def bare_frame(data: bytes) -> Pieces:
     return [bytearray(_LENGTH.pack(len(data)) + data)]

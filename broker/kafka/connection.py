@@ -10,6 +10,7 @@ import time
 from collections import deque
 from typing import Protocol, cast
 
+from broker.kafka.codec import Pieces
 from broker.kafka.dialogue import Dialogue, Work
 from broker.kafka.framing import Framer
 from tailrace._errors import TailraceError
@@ -144,7 +145,7 @@ class Connection(asyncio.BufferedProtocol):
         if not self._open:
             self._host.release(self)
 
-    def _send(self, pieces: list[bytearray | memoryview]) -> None:
+    def _send(self, pieces: Pieces) -> None:
         self.moved_at = time.monotonic()
         for piece in pieces:
             if not self._transport.is_closing():

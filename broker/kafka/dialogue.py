@@ -12,11 +12,10 @@ from kio.schema.errors import ErrorCode as Code
 
 from broker.kafka import apis, codec, sasl
 from broker.kafka.caller import Caller
-from broker.kafka.codec import Fields, Header
+from broker.kafka.codec import Fields, Header, Pieces
 from tailrace._errors import AuthenticationError, ProtocolError, TailraceError
 from tailrace._limits import KIB, MAX_HEADER_BYTES, MAX_REQUEST_BYTES, format_bytes
 
-Pieces = list[bytearray | memoryview]
 Work = Coroutine[Any, Any, Pieces]
 
 _MAX_LOGIN_BYTES = 16 * KIB
@@ -54,7 +53,7 @@ class Dialogue:
         api = apis.APIS.get(header.key)
         if not (api and api.lowest <= header.version <= api.highest):
             if header.key == apis.API_VERSIONS:
-                return _written(header._replace(version=0), _versions(Code.unsupported_version))
+                return _written(header._replace(version=0), apis.versions(Code.unsupported_version))
             name = api.name if api else f"call {header.key}"
             raise ProtocolError(f"version {header.version} of {name} is not supported")
         if api.handler and not self.admitted:
@@ -66,7 +65,7 @@ class Dialogue:
         if api.handler:
             return _written(header, api.handler(self.caller, request))
         if header.key == apis.API_VERSIONS:
-            return _written(header, _versions(Code.none))
+            return _written(header, apis.versions(Code.none))
         step = self._handshake if header.key == apis.SASL_HANDSHAKE else self._authenticate
         return _written(header, step(request))
 
@@ -99,10 +98,6 @@ class Dialogue:
         return Fields(
             error_code=code, error_message=message, auth_bytes=token, session_lifetime=timedelta(0)
         )
-
-
-async def _versions(code: Code) -> Fields:
-    return apis.versions(code)
 
 
 async def _written(header: Header, answering: Coroutine[Any, Any, Fields | None]) -> Pieces:

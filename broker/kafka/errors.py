@@ -10,7 +10,7 @@ Table = dict[str, Code]
 """By our code. Under "" stands the answer to any other error that can be retried."""
 
 _log = logging.getLogger(__name__)
-_EVERYWHERE: Table = {
+_COMMON: Table = {
     "unknown_topic": Code.unknown_topic_or_partition,
     "unknown_partition": Code.unknown_topic_or_partition,
     "invalid_topic": Code.invalid_topic_exception,
@@ -20,12 +20,10 @@ _EVERYWHERE: Table = {
     "limit_exceeded": Code.policy_violation,
     "not_authorized": Code.topic_authorization_failed,
     "authentication": Code.topic_authorization_failed,
-}
-PARTITION: Table = _EVERYWHERE | {
-    "": Code.not_leader_or_follower,
     "disk_full": Code.kafka_storage_error,
     "storage": Code.kafka_storage_error,
 }
+PARTITION: Table = _COMMON | {"": Code.not_leader_or_follower}
 PRODUCE: Table = PARTITION | {
     "outcome_unknown": Code.request_timed_out,
     "overloaded": Code.request_timed_out,
@@ -40,14 +38,9 @@ PRODUCE: Table = PARTITION | {
     "not_enlisted": Code.not_enough_replicas,
     "unknown_transaction": Code.invalid_producer_id_mapping,
 }
-TOPIC: Table = _EVERYWHERE | {
-    "": Code.request_timed_out,
-    "topic_exists": Code.topic_already_exists,
-    "disk_full": Code.kafka_storage_error,
-    "storage": Code.kafka_storage_error,
-}
+TOPIC: Table = _COMMON | {"": Code.request_timed_out, "topic_exists": Code.topic_already_exists}
 METADATA: Table = TOPIC | {"": Code.leader_not_available}
-_COORDINATOR: Table = _EVERYWHERE | {
+_COORDINATOR: Table = _COMMON | {
     "": Code.coordinator_not_available,
     "not_owner": Code.not_coordinator,
     "disk_full": Code.coordinator_not_available,

@@ -45,6 +45,15 @@ def _by_worker(name: str, text: str, numbers: Iterable[float]) -> Metric:
     return _family(name, text, ["worker"], enumerate(numbers))
 
 
+def _attributes(
+    labels: Sequence[str], rows: Sequence[Sequence[object]], *metrics: tuple[str, str, str]
+) -> Iterator[Metric]:
+    """Each row ends with a report. Each metric is a name, a text and an attribute of those."""
+    for name, text, attribute in metrics:
+        get = operator.attrgetter(attribute)
+        yield _family(name, text, labels, ((*key, get(report)) for *key, report in rows))
+
+
 def _histograms(name: str, text: str, by_worker: Iterable[Histogram]) -> Metric:
     family = HistogramMetricFamily(_PREFIX + name, text, labels=["worker"])
     bounds = [*map(str, BUCKET_SECONDS), "+Inf"]
@@ -138,21 +147,27 @@ def _kafka(gateway: FrontReport) -> Iterator[Metric]:
 def _topics(reports: Reports) -> Iterator[Metric]:
     shares = [(name, n, t) for n, w in enumerate(reports.workers) for name, t in w.topics.items()]
     labels = ["topic", "worker"]
-    for name, text, attribute in (
+    yield from _attributes(
+        labels,
+        shares,
         ("records_in_total", "Stored. A repeat is not counted.", "traffic.records_in"),
         ("bytes_in_total", "Of accepted payloads, as sent.", "traffic.bytes_in"),
         ("bytes_out_total", "Of fetched payloads.", "traffic.bytes_out"),
         ("log_bytes", "Kept on disk, or in memory if ephemeral.", "size_bytes"),
         ("partition_problems", "Lost ranges, and failures to write or clean.", "problems"),
-    ):
-        get = operator.attrgetter(attribute)
-        yield _family(name, text, labels, ((topic, n, get(share)) for topic, n, share in shares))
+    )
     gaps = (
         (topic, n, reason, share.traffic.gaps.get(reason, 0))
         for topic, n, share in shares
         for reason in typing.get_args(GapReason)
     )
     yield _family("gaps_total", "That readers were told of.", [*labels, "reason"], gaps)
+    yield from _attributes(
+        labels,
+        [(topic, n, share) for topic, n, share in shares if share.tiered_bytes is not None],
+        ("tier_bytes", "In the bucket.", "tiered_bytes"),
+        ("tier_backlog_bytes", "That the bucket lacks.", "backlog_bytes"),
+    )
 
 
 def _coordination(reports: Reports) -> Iterator[Metric]:
@@ -169,34 +184,25 @@ def _coordination(reports: Reports) -> Iterator[Metric]:
 
 
 def _tier(reports: Reports) -> Iterator[Metric]:
-    shares = [
-        (name, n, share)
-        for n, worker in enumerate(reports.workers)
-        for name, share in worker.topics.items()
-        if share.tiered_bytes is not None
-    ]
-    labels = ["topic", "worker"]
-    tiered = ((topic, n, share.tiered_bytes) for topic, n, share in shares)
-    yield _family("tier_bytes", "In the bucket.", labels, tiered)
-    backlog = ((topic, n, share.backlog_bytes) for topic, n, share in shares)
-    yield _family("tier_backlog_bytes", "That the bucket lacks.", labels, backlog)
     tiers = [(n, worker.tier) for n, worker in enumerate(reports.workers) if worker.tier]
     yield _family(
         "tier_failing", "1 after a failed turn.", ["worker"], ((n, bool(t.error)) for n, t in tiers)
     )
-    for name, text, attribute in (
+    yield from _attributes(
+        ["worker"],
+        tiers,
         ("tier_backlog_seconds", "The age of the oldest change that waits.", "backlog_seconds"),
         ("tier_objects", "That its manifest names.", "objects"),
         ("tier_object_bytes", "Their size, dead parts included.", "object_bytes"),
         ("tier_puts_total", "Of objects and manifests.", "puts"),
         ("tier_gets_total", "Of ranges and manifests.", "gets"),
-    ):
-        yield _family(name, text, ["worker"], ((n, getattr(t, attribute)) for n, t in tiers))
+    )
 
 
 def _cluster(reports: Reports) -> Iterator[Metric]:
-    shares = [(n, worker.cluster) for n, worker in enumerate(reports.workers) if worker.cluster]
-    for name, text, attribute in (
+    yield from _attributes(
+        ["worker"],
+        [(n, worker.cluster) for n, worker in enumerate(reports.workers) if worker.cluster],
         ("cluster_nodes", "That etcd lists.", "nodes"),
         ("cluster_answering_nodes", "That answer its probes.", "answering_nodes"),
         ("cluster_etcd_answers", "0 after a failed request.", "etcd_answers"),
@@ -204,5 +210,4 @@ def _cluster(reports: Reports) -> Iterator[Metric]:
         ("cluster_under_replicated_logs", "With a segment short of copies.", "under_replicated"),
         ("cluster_waiting_logs", "That cannot be written or read for now.", "waiting"),
         ("cluster_repaired_bytes_total", "Copied to other nodes.", "repaired_bytes"),
-    ):
-        yield _family(name, text, ["worker"], ((n, getattr(s, attribute)) for n, s in shares))
+    )
