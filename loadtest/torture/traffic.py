@@ -141,28 +141,16 @@ def _await_pipeline(admin: tailrace.Admin, transforms: pipeline.Pipeline) -> lis
     return ["the pipeline did not catch up"]
 
 
-def _check_restore(url: str, events: list[Record | Gap]) -> list[str]:
-    """Once all is uploaded, a broker made from the bucket must say the same."""
-
-    def contents(some: list[Record | Gap]) -> set[object]:
-        latest: dict[object, object] = {}
-        for e in some:
-            if isinstance(e, Gap):
-                latest[e.topic, str(e)] = e.reason
-            else:
-                latest[e.topic, e.key if e.topic in _COMPACTED else (e.partition, e.offset)] = (
-                    e.value
-                )
-        return {item for item in latest.items() if item[1] is not None}
-
-    done = threading.Event()
-    done.set()
-    with tempfile.TemporaryDirectory() as new:
-        asyncio.run(restore(Bucket(url), DataDirectory(new)))
-        with tailrace.EmbeddedBroker(new, tier_url=url) as broker:
-            found = contents(_read(broker.url, RESTORED, done).events)
-    wrong = found ^ contents([event for event in events if event.topic in RESTORED])
-    return [f"a restore differs in {len(wrong)} records, such as {wrong.pop()}"] if wrong else []
+def _contents(events: Iterable[Record | Gap]) -> set[object]:
+    """What a reader ends up with, however far compaction has come."""
+    latest: dict[object, object] = {}
+    for event in events:
+        if isinstance(event, Gap):
+            latest[event.topic, str(event)] = event.reason
+        else:
+            key = event.key if event.topic in _COMPACTED else (event.partition, event.offset)
+            latest[event.topic, key] = event.value
+    return {item for item in latest.items() if item[1] is not None}
 
 
 class Traffic:
@@ -212,4 +200,11 @@ class Traffic:
         return problems + check(acked, readings, readings[-1])
 
     def check_restore(self, bucket_url: str) -> list[str]:
-        return _check_restore(bucket_url, self._final)
+        """After `finish`, once all is uploaded: a broker made from the bucket must say the same."""
+        with tempfile.TemporaryDirectory() as new:
+            asyncio.run(restore(Bucket(bucket_url), DataDirectory(new)))
+            with tailrace.EmbeddedBroker(new, tier_url=bucket_url) as broker:
+                found = _contents(_read(broker.url, RESTORED, self._stop_reading).events)
+        if wrong := found ^ _contents(event for event in self._final if event.topic in RESTORED):
+            return [f"a restore differs in {len(wrong)} records, such as {wrong.pop()}"]
+        return []

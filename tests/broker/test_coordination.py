@@ -22,7 +22,7 @@ from tests.support import (
     stopped,
     values,
     wait_until,
-)  # fmt: skip
+)
 from tests.workers.log import batch_spans, flip
 from workers.api.topics import GROUPS, TRANSACTIONS, coordinator_of, owner_of
 

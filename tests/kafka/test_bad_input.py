@@ -17,24 +17,10 @@ from broker.kafka import codec
 from broker.kafka.apis import APIS
 from broker.kafka.framing import Framer
 from loadtest.bench.footprint import own_megabytes
-from tests.kafka.test_logs import batch, gateway_of
-from tests.kafka.wire import Wire, fetching, frame, producing
+from tests.kafka.support import FIELDS, batch, gateway_of
+from tests.kafka.wire import Wire, fetching, frame
 from tests.support import info, produce, wait_until
 
-PARTITION = dict.fromkeys(("index", "partition", "partition_index", "committed_offset"), 0)
-TOPIC = {"name": "fuzzed", "topic": "fuzzed", "partitions": [PARTITION], "partition_indexes": [0]}
-FIELDS = {
-    **producing("fuzzed", batch(b"x")),
-    **dict.fromkeys(("group_id", "key", "protocol_type", "transactional_id"), "fuzzed"),
-    **dict.fromkeys(("session_timeout", "rebalance_timeout", "transaction_timeout"), 100),
-    **dict.fromkeys(("groups", "groups_names", "topic_names"), ("fuzzed-too",)),
-    "topics": [TOPIC],
-    "v3_and_below_topics": [{"name": "fuzzed", "partitions": [0]}],
-    "protocols": [{"name": "range", "metadata": b"\0\0\0\0\0\1\0\1t\xff\xff\xff\xff"}],
-    "assignments": [{"member_id": "m", "assignment": bytes(10)}],
-    "members": [{"member_id": "m"}],
-    "resources": [{"resource_type": 2, "resource_name": "fuzzed", "configs": [{"name": "a"}]}],
-}
 SAMPLES = [
     frame(api.name, version, **FIELDS)[4:]
     for api in APIS.values()

@@ -10,6 +10,7 @@ import tailrace
 from broker.kafka.apis import APIS
 from tailrace._records import layout
 from tests.kafka.clients import consumer, for_each
+from tests.kafka.support import batch, gateway_of
 from tests.kafka.wire import Wire, fetching, frame, producing
 from tests.support import (
     ROOT,
@@ -22,14 +23,6 @@ from tests.support import (
     wait_until,
 )
 from tests.workers.log import batch_spans, flip
-
-
-def batch(*batch_values):
-    return kafka_batch([(1, b"k", value, []) for value in batch_values])
-
-
-def gateway_of(broker):
-    return next(p for p in psutil.Process(broker.pid).children() if "broker.kafka" in p.cmdline())
 
 
 def test_every_listed_version_is_answered_and_documented(kafka):

@@ -12,9 +12,7 @@ from broker.kafka.apis import APIS
 from broker.kafka.sasl import MECHANISMS
 from loadtest.servers import find, free_port
 from tests.kafka.clients import consumer, for_each, producer
-from tests.kafka.test_bad_input import FIELDS
-from tests.kafka.test_logs import batch
-from tests.kafka.test_transactions import Alias
+from tests.kafka.support import FIELDS, Alias, batch
 from tests.kafka.wire import Wire
 from tests.support import Served, cli, wait_until
 

@@ -12,53 +12,9 @@ from kafka.errors import KafkaError as KafkaPythonError
 
 import tailrace
 from tailrace._records import layout
+from tests.kafka.support import Alias
 from tests.kafka.wire import Wire
-from tests.support import info, produce, producer_batch, values, wait_until
-
-
-class Alias:
-    """A transactional producer, call by call."""
-
-    def __init__(self, kafka, name, timeout_ms=60_000):
-        self.kafka, self.name, self.timeout_ms = kafka, name, timeout_ms
-        self.id = self.init().producer_id
-
-    def init(self, **fields):
-        return self.kafka.call(
-            "InitProducerId",
-            transactional_id=self.name,
-            transaction_timeout=self.timeout_ms,
-            **fields,
-        )
-
-    def _call(self, api, **fields):
-        return self.kafka.call(api, transactional_id=self.name, producer_id=self.id, **fields)
-
-    def add(self, topic):
-        response = self.kafka.call(
-            "AddPartitionsToTxn",
-            v3_and_below_transactional_id=self.name,
-            v3_and_below_producer_id=self.id,
-            v3_and_below_topics=[{"name": topic, "partitions": [0]}],
-        )
-        return (
-            response.results_by_topic_v3_and_below[0]
-            .results_by_partition[0]
-            .partition_error_code.name
-        )
-
-    def send(self, topic, value, sequence):
-        batch = producer_batch([value], self.id, 0, sequence, transactional=True)
-        return self.kafka.produce(topic, batch, transactional_id=self.name)
-
-    def commit_offset(self, group, topic, offset, *, add=True):
-        assert not (add and self._call("AddOffsetsToTxn", group_id=group).error_code)
-        topics = [{"name": topic, "partitions": [{"committed_offset": offset}]}]
-        response = self._call("TxnOffsetCommit", group_id=group, topics=topics)
-        return response.topics[0].partitions[0].error_code.name
-
-    def end(self, commit):
-        return self._call("EndTxn", committed=commit).error_code.name
+from tests.support import info, produce, values, wait_until
 
 
 def test_each_python_client_commits_and_aborts(url, admin, bootstrap, topic):

@@ -1,0 +1,76 @@
+"""What the gateway's tests share."""
+
+import psutil
+
+from tests.kafka.wire import producing
+from tests.support import kafka_batch, producer_batch
+
+
+def batch(*batch_values):
+    return kafka_batch([(1, b"k", value, []) for value in batch_values])
+
+
+def gateway_of(broker):
+    return next(p for p in psutil.Process(broker.pid).children() if "broker.kafka" in p.cmdline())
+
+
+_PARTITION = dict.fromkeys(("index", "partition", "partition_index", "committed_offset"), 0)
+_TOPIC = {"name": "fuzzed", "topic": "fuzzed", "partitions": [_PARTITION], "partition_indexes": [0]}
+FIELDS = {
+    **producing("fuzzed", batch(b"x")),
+    **dict.fromkeys(("group_id", "key", "protocol_type", "transactional_id"), "fuzzed"),
+    **dict.fromkeys(("session_timeout", "rebalance_timeout", "transaction_timeout"), 100),
+    **dict.fromkeys(("groups", "groups_names", "topic_names"), ("fuzzed-too",)),
+    "topics": [_TOPIC],
+    "v3_and_below_topics": [{"name": "fuzzed", "partitions": [0]}],
+    "protocols": [{"name": "range", "metadata": b"\0\0\0\0\0\1\0\1t\xff\xff\xff\xff"}],
+    "assignments": [{"member_id": "m", "assignment": bytes(10)}],
+    "members": [{"member_id": "m"}],
+    "resources": [{"resource_type": 2, "resource_name": "fuzzed", "configs": [{"name": "a"}]}],
+}
+"""With these, a request of any call has something to work on."""
+
+
+class Alias:
+    """A transactional producer, call by call."""
+
+    def __init__(self, kafka, name, timeout_ms=60_000):
+        self.kafka, self.name, self.timeout_ms = kafka, name, timeout_ms
+        self.id = self.init().producer_id
+
+    def init(self, **fields):
+        return self.kafka.call(
+            "InitProducerId",
+            transactional_id=self.name,
+            transaction_timeout=self.timeout_ms,
+            **fields,
+        )
+
+    def _call(self, api, **fields):
+        return self.kafka.call(api, transactional_id=self.name, producer_id=self.id, **fields)
+
+    def add(self, topic):
+        response = self.kafka.call(
+            "AddPartitionsToTxn",
+            v3_and_below_transactional_id=self.name,
+            v3_and_below_producer_id=self.id,
+            v3_and_below_topics=[{"name": topic, "partitions": [0]}],
+        )
+        return (
+            response.results_by_topic_v3_and_below[0]
+            .results_by_partition[0]
+            .partition_error_code.name
+        )
+
+    def send(self, topic, value, sequence):
+        batch = producer_batch([value], self.id, 0, sequence, transactional=True)
+        return self.kafka.produce(topic, batch, transactional_id=self.name)
+
+    def commit_offset(self, group, topic, offset, *, add=True):
+        assert not (add and self._call("AddOffsetsToTxn", group_id=group).error_code)
+        topics = [{"name": topic, "partitions": [{"committed_offset": offset}]}]
+        response = self._call("TxnOffsetCommit", group_id=group, topics=topics)
+        return response.topics[0].partitions[0].error_code.name
+
+    def end(self, commit):
+        return self._call("EndTxn", committed=commit).error_code.name
