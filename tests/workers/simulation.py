@@ -79,3 +79,8 @@ class MemoryLog:
             return stable + rest
         latest = {entry[0]: entry for entry in stable}.values()
         return sorted((entry for entry in latest if entry[1]), key=lambda entry: entry[2]) + rest
+
+
+def faultless_log(key, value):
+    (world := World(0)).faulty = False
+    return MemoryLog(world, key, value)

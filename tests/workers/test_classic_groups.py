@@ -4,11 +4,12 @@ import itertools
 
 import pytest
 
+from tailrace import _wire as wire
 from tailrace._errors import FencedError, LimitExceededError, TailraceError
-from tests.workers.simulation import MemoryLog, World
+from tests.workers.simulation import MemoryLog, World, faultless_log
 from workers.api import kafka
 from workers.api.topics import Catalog
-from workers.groups import classic_groups
+from workers.groups import limits
 from workers.groups.coordinator import GroupCoordinator
 from workers.groups.entries import Key, Value
 
@@ -166,8 +167,7 @@ def test_no_partition_has_two_members_that_may_commit_and_the_group_settles(seed
 
 @pytest.fixture
 def core():
-    (world := World(0)).faulty = False
-    return GroupCoordinator(MemoryLog(world, Key, Value), Catalog(), lambda _: None)
+    return GroupCoordinator(faultless_log(Key, Value), Catalog(), lambda _: None)
 
 
 def test_a_member_that_heartbeats_but_does_not_join_is_left_behind(core):
@@ -185,7 +185,7 @@ def test_a_member_that_heartbeats_but_does_not_join_is_left_behind(core):
 
 
 def test_each_limit_has_a_typed_error(core, monkeypatch):
-    monkeypatch.setattr(classic_groups, "MAX_GROUP_MEMBERS", 2)
+    monkeypatch.setattr(limits, "MAX_GROUP_MEMBERS", 2)
     with pytest.raises(LimitExceededError, match="bytes of members"):
         core.join(joining(metadata=bytes(2**23)), 0)
     with pytest.raises(kafka.SessionTimeoutError):
@@ -196,3 +196,15 @@ def test_each_limit_has_a_typed_error(core, monkeypatch):
         core.join(joining(asks_again=True), 0)
     core.tick(7)
     assert core.join(joining(), 7).generation == 1
+
+
+def test_members_of_the_two_protocols_are_counted_apart(core, monkeypatch):
+    def join_natively(member_id):
+        core.answer(wire.Heartbeat("native", wire.Member(member_id, 1), ["t"], 1000, 1000), 0)
+
+    monkeypatch.setattr(limits, "MAX_MEMBERS", 1)
+    core.join(joining(), 0)
+    join_natively("first")
+    for attempt in (lambda: core.join(joining(), 0), lambda: join_natively("second")):
+        with pytest.raises(LimitExceededError, match="2 members at one coordinator"):
+            attempt()

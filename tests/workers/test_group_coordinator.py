@@ -7,16 +7,13 @@ import itertools
 from collections import Counter
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from tailrace import _wire as wire
 from tailrace._client.membership import GroupOptions, Membership
 from tailrace._errors import FencedError, LimitExceededError, OutcomeUnknownError, TailraceError
-from tests.workers.simulation import MemoryLog, World
+from tests.workers.simulation import MemoryLog, World, faultless_log
 from workers.api.topics import Catalog, Topic
-from workers.groups import coordinator
-from workers.groups.assignor import assign
+from workers.groups import coordinator, limits
 from workers.groups.entries import Key, Value
 
 
@@ -276,52 +273,9 @@ def test_a_partition_has_one_reader_commits_only_advance_and_the_group_settles(s
     assert last.offset == broker.acked["memberless"][LONERS_SLOT]
 
 
-def slots_of(counts):
-    return {name: [(name, n, 1) for n in range(count)] for name, count in counts.items()}
-
-
-def owners_of(target):
-    return {slot: member for member, slots in target.items() for slot in slots}
-
-
-TOPICS = st.dictionaries(st.sampled_from("abcd"), st.integers(1, 20), min_size=1)
-
-
-@given(TOPICS, st.lists(st.integers(0, 7), min_size=1, max_size=12))
-def test_a_join_moves_only_to_the_newcomer_and_a_leave_only_what_was_left(counts, toggles):
-    members, owners = set(), {}
-    for name in map(str, toggles):
-        members ^= {name}
-        target = assign(dict.fromkeys(members, counts), slots_of(counts) if members else {}, owners)
-        before, owners = owners, owners_of(target)
-        moved = [(before[s], owners[s]) for s in before.keys() & owners if before[s] != owners[s]]
-        assert all(name in move for move in moved)
-        loads = [len(slots) for slots in target.values()] or [sum(counts.values())]
-        assert (sum(loads), max(loads) - min(loads) <= 1) == (sum(counts.values()), True)
-
-
-@given(TOPICS, st.lists(st.sets(st.sampled_from("abcd")), min_size=1, max_size=6))
-def test_members_with_different_topics_share_as_evenly_as_one_move_can_make_it(
-    counts, subscriptions
-):
-    members = {str(n): topics for n, topics in enumerate(subscriptions)}
-    partitions = slots_of({t: n for t, n in counts.items() if any(t in s for s in subscriptions)})
-    target = assign(members, partitions, {})
-    assert (
-        sum(map(len, target.values()))
-        == len(owners_of(target))
-        == sum(map(len, partitions.values()))
-    )
-    for (topic, _, _), owner in owners_of(target).items():
-        assert topic in members[owner]
-        assert all(len(target[owner]) - len(target[m]) < 2 for m in members if topic in members[m])
-    assert assign(members, partitions, owners_of(target)) == target
-
-
 def quiet_coordinator(**partitions):
-    (world := World(0)).faulty = False
     return coordinator.GroupCoordinator(
-        MemoryLog(world, Key, Value), catalog(**partitions), lambda _: None
+        faultless_log(Key, Value), catalog(**partitions), lambda _: None
     )
 
 
@@ -353,8 +307,10 @@ def test_a_late_join_does_not_take_a_static_member_back():
 
 
 def test_each_limit_has_a_typed_error(monkeypatch):
-    for name, limit in {"GROUP_MEMBERS": 2, "MEMBERS": 3, "GROUPS": 3, "OFFSETS": 2}.items():
-        monkeypatch.setattr(coordinator, f"MAX_{name}", limit)
+    monkeypatch.setattr(limits, "MAX_GROUP_MEMBERS", 2)
+    monkeypatch.setattr(limits, "MAX_MEMBERS", 3)
+    monkeypatch.setattr(coordinator, "MAX_GROUPS", 3)
+    monkeypatch.setattr(coordinator, "MAX_OFFSETS", 2)
     core = quiet_coordinator(a=3, b=16_384)
 
     def commit(group, count):

@@ -20,7 +20,7 @@ from tailrace._errors import (
 from tailrace._records import layout, markers
 from tests.support import producer_batch
 from tests.tailrace.test_kernels import unpacked
-from tests.workers.simulation import MemoryLog, World
+from tests.workers.simulation import MemoryLog, World, faultless_log
 from workers.api.topics import Catalog, Topic
 from workers.partitions.producers import Producers
 from workers.transactions import coordinator
@@ -275,8 +275,7 @@ def test_a_marker_fences_the_batches_of_its_epoch(transactional):
 
 @pytest.fixture
 def core():
-    (world := World(0)).faulty = False
-    return coordinator.TransactionCoordinator(MemoryLog(world, str, State), 3, random.Random(0))
+    return coordinator.TransactionCoordinator(faultless_log(str, State), 3, random.Random(0))
 
 
 def test_ids_are_limited_and_idle_ones_expire(core):

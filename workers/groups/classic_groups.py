@@ -13,7 +13,7 @@ from workers.api.kafka import Claim, Seat
 from workers.coordination.state_log import Appender
 from workers.groups.classic import ClassicGroup
 from workers.groups.entries import Entry, Generation, GenerationKey
-from workers.groups.limits import MAX_CLASSIC_BYTES, MAX_GROUP_MEMBERS, MAX_MEMBERS, check_limit
+from workers.groups.limits import MAX_CLASSIC_BYTES, check_limit, check_room_for_member
 
 _ITEM_BYTES = 64
 """About what each offer, topic and partition takes in memory, beside its bytes."""
@@ -36,7 +36,7 @@ class ClassicGroups:
     def names(self) -> set[str]:
         return set(filter(self.get, self._groups))
 
-    def _make(self, name: str, stored: Generation | None, now: float) -> ClassicGroup:
+    def load(self, name: str, stored: Generation | None, now: float) -> ClassicGroup:
         group = self._groups[name] = ClassicGroup(
             lambda generation: self._log.append([(GenerationKey(name), generation)]),
             functools.partial(self._on_change, name),
@@ -44,9 +44,6 @@ class ClassicGroups:
             now,
         )
         return group
-
-    def load(self, name: str, stored: Generation | None, now: float) -> None:
-        self._make(name, stored, now)
 
     def tick(self, now: float) -> None:
         for name, group in list(self._groups.items()):
@@ -74,11 +71,9 @@ class ClassicGroups:
         group = self._groups.get(request.group)
         old = group.known_as(seat) if group else None
         if not (old or (group and seat.id in group.invited)):
-            check_limit(_size(group) + 1, MAX_GROUP_MEMBERS, "members of one group")
-            total = sum(map(_size, self._groups.values()))
-            check_limit(total + 1, MAX_MEMBERS, "members at one coordinator")
+            check_room_for_member(_size(group), sum(map(_size, self._groups.values())))
         self._check_bytes(_offer_bytes(seat) - (_offer_bytes(old) if old else 0))
-        return (group or self._make(request.group, None, now)).join(request, now)
+        return (group or self.load(request.group, None, now)).join(request, now)
 
     def _check_bytes(self, added: int) -> None:
         if added > 0:

@@ -8,12 +8,7 @@ import msgspec
 from tailrace import _limits
 from tailrace import _wire as wire
 from tailrace._client import arguments
-from tailrace._errors import (
-    FencedError,
-    GroupActiveError,
-    RebalancedError,
-    UnknownGroupError,
-)
+from tailrace._errors import FencedError, GroupActiveError, RebalancedError, UnknownGroupError
 from tailrace._values import GroupMember
 from workers.api import kafka
 from workers.api.topics import Catalog
@@ -30,13 +25,7 @@ from workers.groups.entries import (
     OffsetKey,
     Value,
 )
-from workers.groups.limits import (
-    MAX_GROUP_MEMBERS,
-    MAX_GROUPS,
-    MAX_MEMBERS,
-    MAX_OFFSETS,
-    check_limit,
-)
+from workers.groups.limits import MAX_GROUPS, MAX_OFFSETS, check_limit, check_room_for_member
 from workers.groups.members import Group, Member
 from workers.groups.offsets import Offsets
 
@@ -211,10 +200,8 @@ class GroupCoordinator:
             self._record([(key, msgspec.structs.replace(state, topics=self._topics(request)))], now)
 
     def _topics(self, request: wire.Heartbeat) -> list[str]:
-        known = filter(
-            None, map(self._catalog.topics.get, map(arguments.topic_name, request.topics))
-        )
-        total = sum(topic.partitions for topic in known)
+        topics = [self._catalog.topics.get(arguments.topic_name(name)) for name in request.topics]
+        total = sum(topic.partitions for topic in topics if topic)
         check_limit(total, _limits.MAX_PARTITIONS, "partitions in the topics of one member")
         return request.topics
 
@@ -232,10 +219,8 @@ class GroupCoordinator:
                 f"group {request.group!r} has Kafka's clients as members; stop them first"
             )
         self._check_room_for(request.group)
-        if group := self.groups.get(request.group):
-            check_limit(len(group.members) + 1, MAX_GROUP_MEMBERS, "members of one group")
-        total = sum(len(group.members) for group in self.groups.values())
-        check_limit(total + 1, MAX_MEMBERS, "members at one coordinator")
+        sizes = {name: len(group.members) for name, group in self.groups.items()}
+        check_room_for_member(sizes.get(request.group, 0), sum(sizes.values()))
         return state
 
     def _exists(self, name: str) -> bool:
@@ -275,9 +260,8 @@ class GroupCoordinator:
         known = self.offsets.committed.get(name, {})
         if request.expected is not None:
             found = [known[p.slot][0].offset if p.slot in known else None for p in request.parts]
-            contested = self.offsets.pending(
-                name, request.producer.id if request.producer else None
-            )
+            own_id = request.producer.id if request.producer else None
+            contested = self.offsets.pending(name, but_producer_id=own_id)
             if found != request.expected or any(p.slot in contested for p in request.parts):
                 raise RebalancedError(f"another consumer has moved the offsets of group {name!r}")
         if added := sum(part.slot not in known for part in request.parts):
@@ -297,10 +281,8 @@ class GroupCoordinator:
         self._record(fresh, now, request.producer)
 
     def _commits(self, request: wire.GetCommits) -> wire.Commits:
-        known, pending = (
-            self.offsets.committed.get(request.group, {}),
-            self.offsets.pending(request.group),
-        )
+        known = self.offsets.committed.get(request.group, {})
+        pending = self.offsets.pending(request.group)
         for part in request.parts or ():
             self._catalog.pin(part)
         slots = (
