@@ -24,7 +24,8 @@ class Channel:
         memory = memoryview(mmap.mmap(descriptors.memory, 0))
         halves = memory[: len(memory) // 2], memory[len(memory) // 2 :]
         self._ours, self._theirs = halves[side], halves[1 - side]
-        self._bell, self._their_bell = descriptors[1 + side], descriptors[2 - side]
+        bells = descriptors.bell_0, descriptors.bell_1
+        self._bell, self._their_bell = bells[side], bells[1 - side]
         self._writer = RingWriter(self._ours)
         self._reader = RingReader(self._theirs)
         self._backlog: deque[Outgoing] = deque()

@@ -1,4 +1,6 @@
 """The back of the broker: the processes that own partitions, and every rule about logs.
 
+Start at `worker`, the loop, and `requests`, which answers a front from the `partitions`.
+
 May import `ringbuf` and `tailrace`. Fronts import only `workers.api`.
 """

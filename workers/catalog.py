@@ -1,16 +1,10 @@
-"""The changes that can be made to the topic catalog. Only worker 0 makes them."""
+"""The topic catalog: its file, and the changes that can be made to it, which worker 0 makes."""
 
 import msgspec
 
 from tailrace import _wire as wire
 from tailrace._client.arguments import topic_name
-from tailrace._errors import (
-    InvalidSettingError,
-    InvalidTopicError,
-    StartupError,
-    TopicExistsError,
-    UnknownTopicError,
-)
+from tailrace._errors import InvalidSettingError, InvalidTopicError, StartupError, TopicExistsError
 from tailrace._limits import MAX_PARTITIONS, MAX_TOPICS, format_bytes
 from tailrace._values import SettingValue
 from workers import durable
@@ -60,12 +54,10 @@ def changed(
             _check_same(old, new, request.exist_ok, defaults)
             return catalog
         topics[name] = new
-    elif old is None:
-        raise UnknownTopicError(f"there is no topic {name!r}")
     elif isinstance(request, wire.AlterTopic):
-        topics[name] = _altered(old, request, defaults)
+        topics[name] = _altered(catalog.topic(name), request, defaults)
     else:
-        del topics[name]
+        del topics[catalog.topic(name).name]
         return msgspec.structs.replace(catalog, version=version, topics=topics)
     _check_limits(topics, topics[name])
     _check_replicas(old, topics[name], broker, nodes)
@@ -100,31 +92,31 @@ def _altered(old: Topic, request: wire.AlterTopic, defaults: TopicSettings) -> T
         raise InvalidTopicError(
             f"topic {old.name!r} has {old.partitions} partitions, and cannot shrink to {partitions}"
         )
-    settings = _merged(old.settings, request.settings, defaults)
-    if defaults.overridden(settings).ephemeral != defaults.overridden(old.settings).ephemeral:
+    new = Topic(old.name, old.id, partitions, _merged(old.settings, request.settings, defaults))
+    if new.ephemeral != old.ephemeral:
         raise InvalidSettingError(
             f"the cleanup_policy of topic {old.name!r} cannot change to or from 'ephemeral'; "
             "create another topic"
         )
-    if old.tiered and not settings["tiered"]:
+    if old.tiered and not new.tiered:
         raise InvalidSettingError(
             f"topic {old.name!r} cannot stop being tiered, since records may be only in the "
             "bucket; set local_retention_ms to -1 to keep new ones on disk too"
         )
-    return Topic(old.name, old.id, partitions, settings)
+    return new
 
 
 def check_against(topics: dict[str, Topic], broker: BrokerSettings) -> None:
     """Raise if a broker with those settings cannot hold them."""
-    for topic in () if broker.tier_url else topics.values():
-        if topic.tiered:
+    for topic in topics.values():
+        if topic.tiered and not broker.tier_url:
             raise InvalidSettingError(
                 f"topic {topic.name!r} is tiered, so the broker needs tier_url"
             )
     needed = sum(
         topic.partitions * broker.topic_defaults.overridden(topic.settings).ephemeral_buffer_bytes
         for topic in topics.values()
-        if topic.settings.get("cleanup_policy") == "ephemeral"
+        if topic.ephemeral
     )
     if needed > broker.ephemeral_memory_bytes:
         raise InvalidSettingError(

@@ -16,6 +16,7 @@ from workers.groups.coordinator import GroupCoordinator
 from workers.groups.host import GroupHost
 from workers.partitions.base import Partition
 from workers.partitions.owned import OwnedPartitions
+from workers.tasks import spawn
 from workers.transactions.host import TransactionHost
 from workers.transactions.participant import Participant
 
@@ -83,8 +84,7 @@ class Coordinators:
         elif host := self._transactions.pop(number, None):
             host.close()
         if not partition.deleted:
-            self._loading[place] = loading = asyncio.create_task(load_in_the_end())
-            loading.add_done_callback(lambda task: task.cancelled() or task.result())
+            self._loading[place] = spawn(load_in_the_end())
 
     def _on_catalog(self) -> None:
         for host in self._groups.values():

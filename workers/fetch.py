@@ -75,9 +75,8 @@ class PendingFetch:
                 parts, payloads = await self._read()
                 if parts or (last_try and not self._awaited):
                     return self._reply(parts), payloads
-                if (
-                    self._awaited and self._hurried
-                ):  # An empty answer would say that there is no more.
+                if self._awaited and self._hurried:
+                    # An empty answer would say that there is no more.
                     return self._reply(self._awaited), [memoryview(b"")] * len(self._awaited)
                 if self._awaited and not patience:
                     stack.callback((patience := later(_BUCKET_SECONDS, self.hurry)).cancel)

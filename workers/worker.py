@@ -28,6 +28,7 @@ from workers.coordinators import Coordinators
 from workers.partitions.owned import OwnedPartitions
 from workers.reporter import Reporter
 from workers.requests import Requests
+from workers.tasks import spawn
 from workers.tier.service import Tiering
 from workers.upkeep import Upkeep
 
@@ -85,9 +86,7 @@ class Worker:
         self._loop.add_reader(self._control.fileno(), self._on_control)
         self._control.send(Ready())
         parts = (self._upkeep, self._coordinators, self._reporter, self._cluster)
-        chores = [asyncio.create_task(each.run()) for each in parts if each]
-        for chore in chores:
-            chore.add_done_callback(lambda task: task.cancelled() or task.result())
+        chores = [spawn(each.run()) for each in parts if each]
         if self._tiering:
             self._tiering.start()
         await self._stop.wait()

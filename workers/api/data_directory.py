@@ -24,9 +24,9 @@ class DataDirectory:
         """Of an embedded broker that was given no other."""
         self.trash = self.root / "trash"
         self.reserve = self.root / "reserve"
-        self.copies, self.seals, self.drafts = (
-            self.root / n for n in ("copies", "seals", "drafts")
-        )
+        self.copies = self.root / "copies"
+        self.seals = self.root / "seals"
+        self.drafts = self.root / "drafts"
         self.identity = self.copies / "identity"
 
     def copy(self, topic_id: int, partition: int, segment_id: int) -> Path:

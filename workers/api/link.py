@@ -111,14 +111,12 @@ Message = tuple[int, Body, list[memoryview | Extent]]
 _LENGTH = struct.Struct("=I")
 _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(tuple[int, Body, list[int | Extent]]).decode
-decode_request, decode_reply = (
-    functools.partial(step, decode=msgspec.msgpack.Decoder(header).decode)
-    for step, header in (
-        (wire.decode_request, tuple[Literal[1], wire.Natural, Request]),
-        (wire.decode_reply, tuple[Literal[1], int, Reply]),
-    )
-)
-"""Of the headers between nodes."""
+
+# The headers between nodes.
+_requests = msgspec.msgpack.Decoder(tuple[Literal[1], wire.Natural, Request])
+_replies = msgspec.msgpack.Decoder(tuple[Literal[1], int, Reply])
+decode_request = functools.partial(wire.decode_request, decode=_requests.decode)
+decode_reply = functools.partial(wire.decode_reply, decode=_replies.decode)
 
 
 def check(request: Request) -> None:

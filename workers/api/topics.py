@@ -152,6 +152,10 @@ class Topic(Struct, frozen=True):
     def tiered(self) -> bool:
         return bool(self.settings.get("tiered"))
 
+    @property
+    def ephemeral(self) -> bool:
+        return self.settings.get("cleanup_policy") == "ephemeral"
+
 
 COORDINATORS = 16
 """The partitions of each internal topic. Names are hashed onto them, so it can never change."""

@@ -16,7 +16,7 @@ from tailrace._records.layout import CONTROL, NULL, SEQUENCE_MODULUS, TRANSACTIO
 from tailrace._wire import Payload, ProducerId
 from workers.api.kafka import ALIASED
 from workers.partitions.aborted import AbortedIndex
-from workers.wal.manifest import ProducerState
+from workers.wal.manifest import ProducerState, Runs
 
 MAX_PRODUCERS = 10_000
 SAFE_SILENCE_MS = 150_000
@@ -142,9 +142,6 @@ class Producers:
         if not commit:
             stable_offset = next(iter(self.transactions.values()), last_offset + 1)
             self.aborted.add(producer_id, first_offset, last_offset, stable_offset)
-
-
-Runs = tuple[tuple[int, int, int], ...]
 
 
 def _is_aliased(header: BatchHeader) -> bool:

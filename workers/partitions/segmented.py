@@ -129,11 +129,8 @@ class SegmentedPartition(Partition):
     async def evict(self) -> None:
         """Remove the segments that local retention lets go, if the bucket's manifest has them."""
         settings, remote = self.settings, self.remote
-        if (
-            not (remote and remote.published and settings.tiered)
-            or self.compacting
-            or self._refusal
-        ):
+        busy = self.compacting or self._refusal
+        if busy or not (remote and remote.published and settings.tiered):
             return
         keep = settings.local_retention_ms, settings.local_retention_bytes
         offset = retention.start_offset([each.info for each in self.segments], *keep, now_ms())
@@ -213,14 +210,13 @@ class SegmentedPartition(Partition):
         stop = min(stop_offset, segment.info.end_offset)
         try:
             read = await self._read_held(segment, offset, stop, max_bytes)
+            # If it has left meanwhile, so may what says who aborted.
+            if offset >= self.start_offset and not segment.retired:
+                return read
         except SegmentGoneError:
-            self.check_offset(offset)
-            return await self._read(offset, stop_offset, max_bytes)
-        # If it has left meanwhile, so may what says who aborted.
-        if offset < self.start_offset or segment.retired:
-            self.check_offset(offset)
-            return await self._read(offset, stop_offset, max_bytes)
-        return read
+            pass
+        self.check_offset(offset)
+        return await self._read(offset, stop_offset, max_bytes)
 
     def _read_tiered(self, offset: int, stop_offset: int, max_bytes: int) -> Read:
         assert self.remote
@@ -232,7 +228,6 @@ class SegmentedPartition(Partition):
 
     async def offset_at(self, timestamp_ms: int, inflater: Inflater) -> int | None:
         since, start, end = max(timestamp_ms, layout.NULL), self.start_offset, self.released_offset
-
         self.check_offset(start)
         try:
             for segment in self.all_segments():

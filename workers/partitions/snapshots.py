@@ -60,9 +60,8 @@ class Snapshots:
             _Checkpoint(segment.info.id, segment.info.size, epoch, snapshot)
         )
         self._write("checkpoint", 0, durable.frame(body), sync=False)
-        self._until_checkpoint_bytes = _CHECKPOINT_BYTES + _LOG_BYTES_PER_CHECKPOINT_BYTE * len(
-            body
-        )
+        cost_bytes = _LOG_BYTES_PER_CHECKPOINT_BYTE * len(body)
+        self._until_checkpoint_bytes = _CHECKPOINT_BYTES + cost_bytes
 
     def at_roll(self, producers: Producers, offset: int, needed_from: int) -> Snapshot:
         """No aborted batch below `needed_from` can be read any more."""

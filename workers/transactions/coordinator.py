@@ -156,8 +156,7 @@ class TransactionCoordinator:
         state = self._state(name)
         if request.producer.id != state.alias:
             raise _fenced(name)
-        decision = state.decision
-        last = decision if decision and decision.successor == state.producer else None
+        last = state.predecessor
         # After an abort that it has not heard of, the client is still in that transaction.
         producer = last.producer if last and last.imposed else state.producer
         if isinstance(request, EnlistAlias):
@@ -183,13 +182,10 @@ class TransactionCoordinator:
         """Return the state, if `producer` is of the open transaction or the next one."""
         state = self._state(name)
         if producer != state.producer:
-            decision = state.decision
-            if not decision or (decision.producer, decision.successor) != (
-                producer,
-                state.producer,
-            ):
+            last = state.predecessor
+            if not last or last.producer != producer:
                 raise _fenced(name)
-            if decision.commit:
+            if last.commit:
                 raise FencedError(f"that transaction of {name!r} has been committed")
             raise TransactionAbortedError(
                 f"the transaction of {name!r} was aborted: it took longer than its "
@@ -204,7 +200,7 @@ class TransactionCoordinator:
         name, parts = request.transactional_id, list(request.parts)
         state = self._current(name, request.producer)
         for part in parts:
-            if catalog.pin(part).settings.get("cleanup_policy") == "ephemeral":
+            if catalog.pin(part).ephemeral:
                 raise InvalidArgumentError(
                     f"topic {part.topic!r} is ephemeral, so it cannot be part of a transaction; "
                     "write to it with a producer that has no transactional_id"

@@ -35,5 +35,10 @@ class State(Struct, frozen=True):
     alias: int | None = None
     """The one producer id by which a client of Kafka's protocol knows all its transactions."""
 
+    @property
+    def predecessor(self) -> Decision | None:
+        """How the transaction before `producer` ended, unless that was another client's."""
+        return self.decision if self.decision and self.decision.successor == self.producer else None
+
 
 Entry = tuple[str, State | None]

@@ -15,6 +15,7 @@ from workers.api.topics import TRANSACTIONS
 from workers.coordination.peers import Peers
 from workers.coordination.state_log import StateLog
 from workers.partitions.owned import OwnedPartitions
+from workers.tasks import spawn
 from workers.transactions.coordinator import TransactionCoordinator
 from workers.transactions.entries import State
 from workers.wal.manifest import now_ms
@@ -97,8 +98,7 @@ class TransactionHost:
 
     def _carry_out(self, name: str) -> asyncio.Task[None] | None:
         if name not in self._finishing and (markers := self._coordinator.markers(name)):
-            task = self._finishing[name] = asyncio.create_task(self._finish(name, markers))
-            task.add_done_callback(lambda _: task.cancelled() or task.result())
+            self._finishing[name] = spawn(self._finish(name, markers))
         return self._finishing.get(name)
 
     async def _finish(self, name: str, markers: WriteMarkers) -> None:

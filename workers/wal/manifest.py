@@ -11,6 +11,9 @@ from tailrace._records.layout import NULL
 
 FILE_NAME = "manifest"
 
+Runs = tuple[tuple[int, int, int], ...]
+"""Where sequences and offsets count up together: first sequence, first offset, count."""
+
 
 def now_ms() -> int:
     return int(time.time() * 1000)
@@ -56,8 +59,8 @@ class SegmentInfo(Struct):
 class ProducerState(NamedTuple):
     epoch: int
     written_ms: int
-    runs: tuple[tuple[int, int, int], ...]
-    """Its latest records, where both count up together: first sequence, first offset, count."""
+    runs: Runs
+    """Of its latest records."""
 
 
 class Snapshot(Struct):

@@ -31,14 +31,15 @@ def partitions(directory: DataDirectory, catalog: Catalog) -> Iterator[Stored]:
             for folder in sorted(directory.copies.glob(f"{topic.id}/*/*[0-9]")):
                 yield Stored(name, Home(folder, topic.id, int(folder.parent.name)))
         return
+    folders = Folders(directory)
     for name, topic in sorted(catalog.topics.items()):
         for number in range(topic.partitions):
-            if topic.settings.get("cleanup_policy") != "ephemeral":
-                yield Stored(name, Folders(directory).home(name, topic.id, number))
+            if not topic.ephemeral:
+                yield Stored(name, folders.home(name, topic.id, number))
     for name, topic in INTERNAL.items():
         for number in range(topic.partitions):
             if directory.partition(name, number).is_dir():
-                yield Stored(name, Folders(directory).home(name, topic.id, number))
+                yield Stored(name, folders.home(name, topic.id, number))
 
 
 class OfflineLog:

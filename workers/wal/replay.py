@@ -72,9 +72,8 @@ def _restore(folders: Folders, files: OpenFiles, home: Home, entries: list[Entry
         marked = watermark.read(home.folder, info)
         if not marked or end > marked[0]:
             info.written_ms = now_ms()
-            with contextlib.suppress(
-                OSError
-            ):  # It may trail, and a full disk must not stop a start.
+            # It may trail, and a full disk must not stop a start.
+            with contextlib.suppress(OSError):
                 watermark.write(marker, info, end)
     finally:
         log.close()

@@ -2,7 +2,7 @@
 
 A round that wrote to one or two segments syncs them. Any other round copies its small appends into
 the journal, and syncs that. Those segments are synced later, in a thread, and only then is the
-journal's file removed. If the journal cannot be written, each segment is synced instead.
+journal's file removed. A segment whose appends the journal does not take is synced itself.
 """
 
 import asyncio

@@ -1,0 +1,12 @@
+"""Tasks that nobody awaits."""
+
+import asyncio
+from collections.abc import Coroutine
+from typing import Any
+
+
+def spawn(work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+    """If it fails, the loop's exception handler hears of it at once, and ends the worker."""
+    task = asyncio.create_task(work)
+    task.add_done_callback(lambda done: done.cancelled() or done.result())
+    return task
