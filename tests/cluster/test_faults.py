@@ -1,6 +1,7 @@
 """Real nodes and a real etcd on loopback, one fault at a time."""
 
 import contextlib
+import itertools
 import os
 import shutil
 import signal
@@ -247,18 +248,22 @@ def test_a_key_stays_deleted_for_a_replica_that_was_away_past_its_tombstone(make
     wait_until(lambda: b"old" not in cli("log", "dump", "--records", away.data).stdout)
 
 
-def test_writes_steer_around_a_stopped_worker_and_its_logs_move(make_cluster):
+@pytest.mark.parametrize("role", ["member", "sequencer"])
+def test_writes_steer_around_a_stopped_worker_which_then_drops_what_has_moved(make_cluster, role):
     cluster = make_cluster(4, cluster_repair_delay_ms="1s")
-    create(cluster, "t", partitions=4)
-    produce(cluster.url, "t", numbered(0, 100), keys=numbered(0, 100))
-    victim = next(iter(copies(cluster, "t")[0]))
+    for topic in map(str, itertools.count()):  # Until the sequencer is in the copyset.
+        create(cluster, topic, partitions=4)
+        produce(cluster.url, topic, numbered(0, 100), keys=numbered(0, 100))
+        if (sequencer := cluster.sequencer(topic)) in (holders := copies(cluster, topic)[0]):
+            break
+    victim = sequencer if role == "sequencer" else next(n for n in holders if n is not sequencer)
     with tailrace.Admin(victim.url) as admin, stopped(admin.info().workers[0].pid):
-        produce(cluster.url, "t", numbered(100, 200), keys=numbered(100, 200))
-        assert sorted(values(cluster.url, "t")) == sorted(numbered(0, 200))
+        produce(cluster.url, topic, numbered(100, 200), keys=numbered(100, 200))
+        assert sorted(values(cluster.url, topic)) == sorted(numbered(0, 200))
         wait_until(lambda: not (s := cluster.status()).under_replicated and not s.waiting)
         wait_until(lambda: not cluster.status().nodes[victim.id - 1].copies)
     cluster.await_settled()
-    wait_until(lambda: victim not in copies(cluster, "t")[0])
+    wait_until(lambda: victim not in copies(cluster, topic)[0])
 
 
 def test_a_reader_fetches_a_closed_segment_from_its_copy_and_goes_on_if_that_dies(make_cluster):

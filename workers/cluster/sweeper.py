@@ -28,6 +28,7 @@ class Sweeper:
         self._member = member
         self._copies = copies
         self._topic_ids: set[int] = set()
+        self._lease = 0
         owned.on_catalog.append(self._on_catalog)
 
     def _on_catalog(self) -> None:
@@ -46,11 +47,20 @@ class Sweeper:
                     self._copies.drop_log(log)
                 self._member.forget(log)
 
+    def _is_back(self) -> bool:
+        """Whether this node has had to take a new lease since the last call.
+
+        ★ A sequencer that began while it was away does not know to tell it what has moved.
+        """
+        node, before = self._ports.fleet.node(self._ports.fleet.own), self._lease
+        self._lease = self._view.leases.get(node.id, before) if node else before
+        return before not in (0, self._lease)
+
     async def run(self) -> None:
         """Until it is cancelled."""
         member, clock, doubt_at = self._member, asyncio.get_running_loop().time, 0.0
         while True:
-            if clock() >= doubt_at:
+            if self._is_back() or clock() >= doubt_at:
                 doubt_at = clock() + _DOUBT_SECONDS
                 self._drop_deleted()
                 names = {t.id: name for name, t in self._owned.catalog.with_internal().items()}

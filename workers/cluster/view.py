@@ -22,6 +22,8 @@ class View:
         self.catalog = Catalog()
         self.roster = Roster()
         self.gone: set[str] = set()
+        self.leases: dict[int, int] = {}
+        """For each live node, by id, the revision at which it became so."""
         self.has_bucket = False
         self.on_change: Callable[[], None] = lambda: None
         self.on_epoch: Callable[[Log, int], None] = lambda log, epoch: None
@@ -29,7 +31,6 @@ class View:
         self._cluster_id = cluster_id
         self._topics: dict[str, Topic] = {}
         self._nodes: dict[str, Node] = {}
-        self._live: set[int] = set()
         self._moved = asyncio.Event()
         self._foreign = False
 
@@ -49,7 +50,7 @@ class View:
             if self._foreign:  # To believe it would be to delete every topic.
                 _log.error("etcd has lost this cluster's keys; going on as if it were down")
             else:
-                self._topics, self._nodes, self._live = {}, {}, set()
+                self._topics, self._nodes, self.leases = {}, {}, {}
         self._foreign |= (keys.charter, None) in news.changes
         if self._foreign:
             return
@@ -66,7 +67,7 @@ class View:
             topics = {topic.name: topic for topic in self._topics.values()}
             self.catalog = msgspec.structs.replace(self.catalog, topics=topics)
             nodes = sorted(self._nodes.values(), key=lambda node: node.id)
-            self.roster = Roster(nodes, [node.id for node in nodes if node.id in self._live])
+            self.roster = Roster(nodes, [node.id for node in nodes if node.id in self.leases])
             self.on_change()
         self._moved.set()
         self._moved.clear()
@@ -74,8 +75,10 @@ class View:
     def _apply(self, key: str, stored: Stored | None) -> None:
         keys, decode = self._keys, msgspec.json.decode
         folder, name = key[: key.rindex("/") + 1], key[key.rindex("/") + 1 :]
-        if folder == keys.live:
-            (self._live.add if stored else self._live.discard)(int(name))
+        if folder == keys.live and stored:
+            self.leases[int(name)] = stored.revision
+        elif folder == keys.live:
+            self.leases.pop(int(name), None)
         elif stored is None:
             self._topics.pop(key, None)
             self._nodes.pop(key, None)
