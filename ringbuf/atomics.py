@@ -1,55 +1,50 @@
-"""Atomic access to aligned 64-bit words of a buffer. Each name states its memory ordering."""
+"""Atomic access to aligned 64-bit words of shared memory. Each name states its memory ordering.
 
+The two instructions are compiled by numba's LLVM, but without numba, which would take a front
+longer to load than all else in it.
+"""
+
+import ctypes
 from collections.abc import Callable
-from typing import Any
+from functools import partial
 
-import numba
-from llvmlite import ir
-from numba.extending import intrinsic
+from llvmlite import binding, ir
 
-_BUFFER = numba.types.MemoryView(numba.uint8, 1, "C")
-_int = numba.int64
+_WORD_BYTES = 8
 
 
-def _word(context: Any, builder: Any, args: Any) -> Any:
-    data = context.make_array(_BUFFER)(context, builder, args[0]).data
-    return builder.bitcast(builder.gep(data, [args[1]]), ir.IntType(64).as_pointer())
+def _compile() -> binding.ExecutionEngine:
+    module, word = ir.Module(), ir.IntType(8 * _WORD_BYTES)
+    load = ir.Function(module, ir.FunctionType(word, [word.as_pointer()]), "load")
+    code = ir.IRBuilder(load.append_basic_block())
+    code.ret(code.load_atomic(*load.args, "seq_cst", _WORD_BYTES))
+    exchange = ir.Function(module, ir.FunctionType(word, [word.as_pointer(), word]), "exchange")
+    code = ir.IRBuilder(exchange.append_basic_block())
+    code.ret(code.atomic_rmw("xchg", *exchange.args, "seq_cst"))
+
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    machine = binding.Target.from_triple(binding.get_process_triple()).create_target_machine(
+        jit=True
+    )
+    engine = binding.create_mcjit_compiler(binding.parse_assembly(str(module)), machine)
+    engine.finalize_object()
+    return engine
 
 
-def _load_typer(_: Any, buffer: Any, at: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.load_atomic(_word(context, builder, args), "seq_cst", 8)
-
-    return _int(_BUFFER, _int), generate
-
-
-def _exchange_typer(_: Any, buffer: Any, at: Any, value: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.atomic_rmw("xchg", _word(context, builder, args), args[2], "seq_cst")
-
-    return _int(_BUFFER, _int, _int), generate
+_ENGINE = _compile()
+"""It owns the machine code."""
+_INT, _ADDRESS = ctypes.c_int64, ctypes.c_void_p
+_load = ctypes.PYFUNCTYPE(_INT, _ADDRESS)(_ENGINE.get_function_address("load"))
+_exchange = ctypes.PYFUNCTYPE(_INT, _ADDRESS, _INT)(_ENGINE.get_function_address("exchange"))
 
 
-_load = intrinsic(_load_typer)
-_exchange = intrinsic(_exchange_typer)
+class Word:
+    """It keeps its memory mapped."""
 
-
-def _compiled(function: Callable[..., int], *types: Any) -> Any:
-    try:
-        return numba.njit(cache=True, _nrt=False)(function).compile(types)
-    except (RuntimeError, OSError):  # No cache folder is writable, or its disk is full.
-        return numba.njit(_nrt=False)(function).compile(types)
-
-
-def _load_word(buffer: memoryview, at: int) -> Any:
-    return _load(buffer, at)
-
-
-def _exchange_word(buffer: memoryview, at: int, value: int) -> Any:
-    return _exchange(buffer, at, value)
-
-
-load_seq_cst: Callable[[memoryview, int], int] = _compiled(_load_word, _BUFFER, _int)
-exchange_seq_cst: Callable[[memoryview, int, int], int] = _compiled(
-    _exchange_word, _BUFFER, _int, _int
-)
+    def __init__(self, memory: memoryview, at: int) -> None:
+        self._word = _INT.from_buffer(memory, at)
+        address = ctypes.addressof(self._word)
+        assert not address % _WORD_BYTES
+        self.load_seq_cst: Callable[[], int] = partial(_load, address)
+        self.exchange_seq_cst: Callable[[int], int] = partial(_exchange, address)

@@ -11,7 +11,7 @@ import os
 from collections import deque
 from collections.abc import Sequence
 
-from ringbuf.atomics import exchange_seq_cst, load_seq_cst
+from ringbuf.atomics import Word
 from ringbuf.layout import AWAKE, SLEEP_FLAG_AT, WANTS_DATA, WANTS_ROOM, Descriptors
 from ringbuf.ring import Outgoing, Piece, RingReader, RingWriter
 
@@ -23,11 +23,12 @@ class Channel:
         self._descriptors = descriptors
         memory = memoryview(mmap.mmap(descriptors.memory, 0))
         halves = memory[: len(memory) // 2], memory[len(memory) // 2 :]
-        self._ours, self._theirs = halves[side], halves[1 - side]
+        ours, theirs = halves[side], halves[1 - side]
+        self._our_flag, self._their_flag = Word(ours, SLEEP_FLAG_AT), Word(theirs, SLEEP_FLAG_AT)
         bells = descriptors.bell_0, descriptors.bell_1
         self._bell, self._their_bell = bells[side], bells[1 - side]
-        self._writer = RingWriter(self._ours)
-        self._reader = RingReader(self._theirs)
+        self._writer = RingWriter(ours)
+        self._reader = RingReader(theirs)
         self._backlog: deque[Outgoing] = deque()
         self.backlog_bytes = 0
         """Of the messages that wait for room. It is for the sender to keep this bounded."""
@@ -71,7 +72,7 @@ class Channel:
     def try_sleep(self) -> bool:
         """Ask to be woken through `fileno`. Return False if there is work already."""
         wants = WANTS_DATA | WANTS_ROOM if self._backlog else WANTS_DATA
-        exchange_seq_cst(self._ours, SLEEP_FLAG_AT, wants)
+        self._our_flag.exchange_seq_cst(wants)
         if self.has_work():
             self.stay_awake()
             return False
@@ -79,7 +80,7 @@ class Channel:
 
     def stay_awake(self) -> None:
         """Take back `try_sleep`, which saves the other side a system call."""
-        exchange_seq_cst(self._ours, SLEEP_FLAG_AT, AWAKE)
+        self._our_flag.exchange_seq_cst(AWAKE)
 
     def silence(self) -> None:
         """Make `fileno` unreadable again."""
@@ -87,8 +88,8 @@ class Channel:
             os.eventfd_read(self._bell)
 
     def _wake(self, reason: int) -> None:
-        if load_seq_cst(self._theirs, SLEEP_FLAG_AT) & reason:
-            exchange_seq_cst(self._theirs, SLEEP_FLAG_AT, AWAKE)
+        if self._their_flag.load_seq_cst() & reason:
+            self._their_flag.exchange_seq_cst(AWAKE)
             os.eventfd_write(self._their_bell, 1)
 
     def close(self) -> None:

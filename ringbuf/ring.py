@@ -7,7 +7,7 @@ ring, and publishes its cursor when it is done with them.
 from collections import deque
 from collections.abc import Sequence
 
-from ringbuf.atomics import exchange_seq_cst, load_seq_cst
+from ringbuf.atomics import Word
 from ringbuf.layout import FRAGMENT, READ_CURSOR_AT, RING_AT, WRITE_CURSOR_AT, fragment_bytes
 
 Piece = bytes | bytearray | memoryview
@@ -25,13 +25,14 @@ class Outgoing:
 
 class RingWriter:
     def __init__(self, half: memoryview) -> None:
-        self._half = half
+        self._write_cursor = Word(half, WRITE_CURSOR_AT)
+        self._read_cursor = Word(half, READ_CURSOR_AT)
         self._ring = half[RING_AT:]
         self._capacity = len(self._ring)
-        self._cursor = load_seq_cst(half, WRITE_CURSOR_AT)
+        self._cursor = self._write_cursor.load_seq_cst()
 
     def used_bytes(self) -> int:
-        return self._cursor - load_seq_cst(self._half, READ_CURSOR_AT)
+        return self._cursor - self._read_cursor.load_seq_cst()
 
     def room_for(self, message: Outgoing) -> int:
         """The free bytes, or 0 if they are too few to be worth a fragment of this message."""
@@ -48,7 +49,7 @@ class RingWriter:
             self._fill(at + FRAGMENT.size, length, message.pieces)
             message.left_bytes -= length
             self._cursor += fragment_bytes(length)
-            exchange_seq_cst(self._half, WRITE_CURSOR_AT, self._cursor)
+            self._write_cursor.exchange_seq_cst(self._cursor)
             if not message.left_bytes:
                 return True
         return False
@@ -68,19 +69,20 @@ class RingWriter:
 
 class RingReader:
     def __init__(self, half: memoryview) -> None:
-        self._half = half
+        self._write_cursor = Word(half, WRITE_CURSOR_AT)
+        self._read_cursor = Word(half, READ_CURSOR_AT)
         self._ring = half[RING_AT:]
         self._capacity = len(self._ring)
-        self._cursor = self._released = load_seq_cst(half, READ_CURSOR_AT)
+        self._cursor = self._released = self._read_cursor.load_seq_cst()
         self._partial: bytearray | None = None
 
     def has_data(self) -> bool:
-        return load_seq_cst(self._half, WRITE_CURSOR_AT) != self._cursor
+        return self._write_cursor.load_seq_cst() != self._cursor
 
     def read(self) -> list[memoryview]:
         """Return the messages that are complete. They are writable, and valid until `release`."""
         messages = []
-        written = load_seq_cst(self._half, WRITE_CURSOR_AT)
+        written = self._write_cursor.load_seq_cst()
         while self._cursor < written:
             at = self._cursor % self._capacity
             length, total = FRAGMENT.unpack_from(self._ring, at)
@@ -103,5 +105,5 @@ class RingReader:
         if self._released == self._cursor:
             return False
         self._released = self._cursor
-        exchange_seq_cst(self._half, READ_CURSOR_AT, self._cursor)
+        self._read_cursor.exchange_seq_cst(self._cursor)
         return True
