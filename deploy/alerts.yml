@@ -43,18 +43,24 @@ groups:
         annotations:
           summary: "Under 10% of the data disk is free."
       - alert: TailraceDiskFull
-        expr: increase(tailrace_errors_total{code="disk_full"}[5m]) > 0
+        expr: >-
+          increase(tailrace_errors_total{code="disk_full"}[5m]) > 0
+          or increase(tailrace_kafka_errors_total{code="disk_full"}[5m]) > 0
         labels: {severity: critical}
         annotations:
           summary: "Writes are refused for lack of disk."
       - alert: TailraceSlowAcks
-        expr: histogram_quantile(0.99, rate(tailrace_ack_seconds_bucket[5m])) > 0.5
+        expr: >-
+          histogram_quantile(0.99, rate(tailrace_ack_seconds_bucket[5m])) > 0.5
+          or histogram_quantile(0.99, rate(tailrace_kafka_ack_seconds_bucket[5m])) > 0.5
         for: 10m
         labels: {severity: warning}
         annotations:
           summary: "The p99 of acks at worker {{ $labels.worker }} is over 0.5 s."
       - alert: TailraceOverloaded
-        expr: rate(tailrace_errors_total{code="overloaded"}[5m]) > 1
+        expr: >-
+          rate(tailrace_errors_total{code="overloaded"}[5m]) > 1
+          or rate(tailrace_kafka_errors_total{code="overloaded"}[5m]) > 1
         for: 10m
         labels: {severity: warning}
         annotations:

@@ -208,7 +208,8 @@ def test_the_log_is_json_lines_and_rotates(serve, tmp_path):
 
 def test_prometheus_takes_the_metrics_and_the_rules_and_fires_an_alert(serve, need, tmp_path):
     tiering = "--set", f"tier_url=file://{tmp_path}/bucket", "--set", "log_tiered=true"
-    broker, rules = Watched(serve, "--workers", 1, *tiering), ROOT / "deploy/alerts.yml"
+    broker = Watched(serve, "--workers", 1, "--set", "kafka_listen=127.0.0.1:0", *tiering)
+    rules = ROOT / "deploy/alerts.yml"
     produce(broker.url, "t", [b"v"])
     with tailrace.Consumer(broker.url, "t", group="g"):
         wait_until(lambda: broker.metric("group_lag"))
