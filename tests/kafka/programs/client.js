@@ -9,6 +9,8 @@ const text = (bytes) => (bytes === null ? null : bytes.toString("latin1"));
 
 const kafka = new Kafka({
   brokers: options.servers.split(","),
+  // Its five retries are over in a few seconds, which a restart or a failover may outlast.
+  ...(options.enable_idempotence && { retry: { retries: 10 } }),
   logLevel: logLevel.ERROR,
   logCreator: () => ({ log }) => console.error(JSON.stringify(log)),
   ssl: options.ssl_ca_location && { ca: [fs.readFileSync(options.ssl_ca_location)] },
