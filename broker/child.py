@@ -8,11 +8,11 @@ import subprocess
 import time
 from collections.abc import Sequence
 
-from broker.vitals import STALLED_SECONDS, Vitals
+from broker.vitals import Vitals
 from tailrace._launch import launch
 from tailrace._limits import MIB
 from tailrace._values import ProcessState, WorkerInfo
-from workers.api.board import GATEWAY_SLOT, ROUTER_SLOT, Board, slot_of
+from workers.api.board import GATEWAY_SLOT, ROUTER_SLOT, STALLED_SECONDS, Board, slot_of
 from workers.api.control import SHOW_STACKS, Config, Control, ControlSocket, FrontName
 
 _STEADY_SECONDS = 10.0

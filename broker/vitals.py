@@ -5,9 +5,7 @@ from pathlib import Path
 
 import psutil
 
-from workers.api.board import PULSE_SECONDS, Board
-
-STALLED_SECONDS = 2.5 * PULSE_SECONDS
+from workers.api.board import Board
 
 
 class Vitals:

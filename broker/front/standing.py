@@ -5,13 +5,11 @@ import shutil
 from collections.abc import Collection
 
 from tailrace._errors import BrokerUnavailableError, NotOwnerError
-from workers.api.board import PULSE_SECONDS, Board, slot_of
+from workers.api.board import STALLED_SECONDS, Board, slot_of
 from workers.api.copies import Vitals
 from workers.api.roster import Node, Roster
 from workers.api.settings import BrokerSettings
 from workers.api.topics import Topic, owner_of
-
-_STALLED_SECONDS = 2.5 * PULSE_SECONDS
 
 
 class Standing:
@@ -56,7 +54,7 @@ class Standing:
 
     def is_stalled(self) -> bool:
         slots = map(slot_of, range(self._settings.workers))
-        return max(map(self._board.silent_seconds, slots)) > _STALLED_SECONDS
+        return max(map(self._board.silent_seconds, slots)) > STALLED_SECONDS
 
     def vitals(self, attached: Collection[int], load: int, catalog_version: int) -> Vitals:
         settings, roster = self._settings, self._roster

@@ -426,7 +426,12 @@ def test_keys_made_by_the_command_open_every_command(tmp_path, serve):
     assert cli("keys", "new", "../out", cwd=tmp_path).returncode == 2
     _, ours = json.loads(run("keys", "list", "--json"))
     (listed,) = json.loads(run("keys", "list", "allow.toml", "--json"))
-    assert listed == {"name": "ops.1", "public_key": ours["public_key"], **EVERYTHING}
+    assert listed == {
+        "name": "ops.1",
+        "public_key": ours["public_key"],
+        "scram": False,
+        **EVERYTHING,
+    }
     assert ours["public_key"].encode() in run("keys", "list")
 
     files = "--set", f"secret_key_file={tmp_path}/broker.key_secret"

@@ -188,6 +188,10 @@ def test_what_does_not_belong_is_refused_and_changes_nothing(make_cluster, tmp_p
     with cluster.admin() as admin:
         admin.reset_group("g", "latest", topics=["t"])
         admin.alter_topic("t", replicas=1, min_replicas=1)
+    cli("cluster", "drain", 2, "--no-wait", url=cluster.url, check=True)
+    wait_until(lambda: cluster.status().nodes[1].state in ("draining", "drained"))
+    cli("cluster", "drain", 2, "--undo", url=cluster.url, check=True)
+    wait_until(lambda: cluster.status().nodes[1].state == "up")
     assert b"is drained" in cli("cluster", "drain", 2, url=cluster.url).stderr
     two.kill()
     assert (values(one.url, "t"), values(one.url, "t", group="g")) == ([b"v"], [])

@@ -21,6 +21,7 @@ import msgspec
 from tailrace._limits import MIB
 
 PULSE_SECONDS = 1.0
+STALLED_SECONDS = 2.5 * PULSE_SECONDS
 ROUTER_SLOT, GATEWAY_SLOT = 0, 1
 
 _PULSE = struct.Struct("=Q")
