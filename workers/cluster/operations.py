@@ -22,12 +22,13 @@ from workers.api.link import ListLogs, Logs, LogsSummary
 from workers.api.roster import Node
 from workers.api.settings import BrokerSettings
 from workers.cluster.documents import Placed
-from workers.cluster.network import Network
+from workers.cluster.network import PROBE_SECONDS, Network
 from workers.cluster.ports import EtcdError, Outcome, Ports, Transaction
 from workers.cluster.view import View
 
 _PATIENCE_SECONDS = 8.0
 _SPREAD_SECONDS = 1.0
+_PROBES_TO_NOTICE = 8
 
 
 class Operations:
@@ -111,6 +112,14 @@ class Operations:
 
     # Nodes
 
+    async def _keeps_answering(self, node: Node) -> bool:
+        """One that has just stopped passes for running until it has missed a few probes."""
+        for _ in range(_PROBES_TO_NOTICE):
+            if not self._ports.fleet.vitals(node.directory):
+                return False
+            await asyncio.sleep(PROBE_SECONDS)
+        return True
+
     async def _node(self, request: wire.ChangeNode) -> bool:
         keys = self._keys
         key, live_key = f"{keys.nodes}{request.node}", f"{keys.live}{request.node}"
@@ -126,7 +135,7 @@ class Operations:
                 self._check_enough_without(node)
             new = msgspec.structs.replace(node, draining=request.action == "drain")
             return await self._write(Transaction(expects, puts=[(key, msgspec.json.encode(new))]))
-        if live_key in found or self._ports.fleet.vitals(node.directory):
+        if live_key in found or await self._keeps_answering(node):
             raise InvalidArgumentError(f"node {node.id} is running; drain it, and stop it first")
         held = sum(
             node.directory in msgspec.json.decode(stored.value, type=Placed).copies
