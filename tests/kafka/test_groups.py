@@ -5,6 +5,7 @@ import json
 
 import pytest
 from confluent_kafka import Consumer, KafkaError, TopicPartition
+from kafka import ConsumerRebalanceListener, KafkaConsumer
 
 import tailrace
 from tests.support import cli, produce, values, wait_until
@@ -140,3 +141,23 @@ def test_a_restart_causes_no_rebalance(join, topic):
         member.client.commit(offsets=[TopicPartition(topic, 0, 1)], asynchronous=False)
         assert (member.held(), member.revoked, member.client.memberid()) == ({0}, [], before)
         member.client.close()
+
+
+class Shares(ConsumerRebalanceListener):
+    def __init__(self):
+        self.seen = []
+
+    def on_partitions_assigned(self, assigned):
+        self.seen.append({each.partition for each in assigned})
+
+    def on_partitions_revoked(self, _):
+        pass
+
+
+def test_kafka_python_knows_the_partitions_when_it_first_assigns_them(url, bootstrap, topic):
+    produce(url, topic, [b"x"])
+    reader = KafkaConsumer(bootstrap_servers=bootstrap, group_id=topic)
+    with contextlib.closing(reader):
+        reader.subscribe([topic], listener=(shares := Shares()))
+        wait_until(lambda: (reader.poll(1000), shares.seen)[1])
+    assert shares.seen[0] == {0}

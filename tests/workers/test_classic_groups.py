@@ -10,6 +10,7 @@ from tests.workers.simulation import MemoryLog, World, faultless_log
 from workers.api import kafka
 from workers.api.topics import Catalog
 from workers.groups import limits
+from workers.groups.classic import FIRST_JOIN_SECONDS
 from workers.groups.coordinator import GroupCoordinator
 from workers.groups.entries import Key, Value
 
@@ -170,8 +171,17 @@ def core():
     return GroupCoordinator(faultless_log(Key, Value), Catalog(), lambda _: None)
 
 
+def test_members_that_start_together_share_the_first_generation(core):
+    claims = [core.join(joining(), now) for now in (0, 0.9)]
+    core.tick(0.95)
+    assert core.classic.get("g").phase == "joining"
+    core.tick(1)
+    assert core.classic.get("g").phase == "syncing"
+    assert [core.classic.joined("g", claim, 1).generation for claim in claims] == [1, 1]
+
+
 def test_a_member_that_heartbeats_but_does_not_join_is_left_behind(core):
-    first = core.join(joining(), 0)
+    first = core.classic.joined("g", core.join(joining(), -FIRST_JOIN_SECONDS), 0)
     claim = kafka.Claim(first.member_id, None, 1)
     core.classic.answer(kafka.Sync("g", claim, {}), 0)
     second = core.join(joining(), 0)
@@ -195,7 +205,7 @@ def test_each_limit_has_a_typed_error(core, monkeypatch):
     with pytest.raises(LimitExceededError, match="members of one group"):
         core.join(joining(asks_again=True), 0)
     core.tick(7)
-    assert core.join(joining(), 7).generation == 1
+    assert core.classic.joined("g", core.join(joining(), 7), 8).generation == 1
 
 
 def test_members_of_the_two_protocols_are_counted_apart(core, monkeypatch):

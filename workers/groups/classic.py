@@ -28,6 +28,12 @@ from workers.api.kafka import (
 from workers.groups.entries import Generation
 
 _NO_GENERATION = Generation(0, "", "", "", [])
+FIRST_JOIN_SECONDS = 1.0
+"""How long an empty group holds its first member, as Kafka does for three seconds.
+
+kafka-python joins before it knows the partitions. Answered at once, it assigns none, and can then
+miss the answer to the join that would mend that.
+"""
 
 
 class ClassicGroup:
@@ -53,7 +59,7 @@ class ClassicGroup:
         self._heard_at = dict.fromkeys(self.seats, now)
         self._waiting: set[str] = set()
         """Who has asked for this phase to end. They cannot send heartbeats meanwhile."""
-        self._phase_ends_at = 0.0
+        self._phase_ends_at = self._held_until = 0.0
 
     def _store(self, generation: Generation | None) -> None:
         if generation or self._stored:
@@ -108,6 +114,8 @@ class ClassicGroup:
             self.invited[request.fresh_id] = now + seat.session_timeout_ms / 1000
             return Joined(request.fresh_id)
         seat = replace(seat, id=seat.id or request.fresh_id, share=old.share if old else None)
+        if not self.seats:
+            self._held_until = now + FIRST_JOIN_SECONDS
         unchanged = old is not None and self._changes_nothing(old, seat)
         if old and old.id != seat.id:
             self._succeed(old, seat)
@@ -152,11 +160,15 @@ class ClassicGroup:
         seat = self._seat(claim)
         if self.phase == "joining":
             self._waiting.add(seat.id)
-            if len(self._waiting) < len(self.seats):
+            if not self._has_gathered(now):
                 return None
             self._begin_generation(now)
         seats = list(self.seats.values()) if seat.id == self.leader else []
         return Joined(seat.id, self.generation, self.protocol, self.leader, seats)
+
+    def _has_gathered(self, now: float) -> bool:
+        everyone = len(self._waiting) == len(self.seats)
+        return self.phase == "joining" and everyone and now >= self._held_until
 
     def _begin_generation(self, now: float) -> None:
         seats = list(self.seats.values())
@@ -210,6 +222,8 @@ class ClassicGroup:
             self._begin_generation(now)
         elif overdue:
             self._remove(overdue, now)
+        elif self._has_gathered(now):
+            self._begin_generation(now)
 
     def _drop(self, member_id: str) -> None:
         del self.seats[member_id], self._heard_at[member_id]
@@ -223,7 +237,7 @@ class ClassicGroup:
             self._drop(member_id)
         if not self.seats or self.phase != "joining":
             self._enter("joining" if self.seats else "stable", now)
-        elif len(self._waiting) == len(self.seats):
+        elif self._has_gathered(now):
             self._begin_generation(now)
 
 
