@@ -28,7 +28,7 @@ def draw(results: Iterable[Result], path: Path) -> None:
     axes.bar_label(
         bars, [f"{gain:.3g}\N{MULTIPLICATION SIGN}" for gain in gains.values()], padding=3
     )
-    axes.set(xscale="log", xlim=(min(1, *gains.values()) / 1.6, max(1, *gains.values()) * 1.6))
+    axes.set(xscale="log", xlim=(min(1, *gains.values()) / 2, max(1, *gains.values()) * 2))
     axes.set_xlabel("Tailrace's speed over the peer's. Left of the line, the peer wins.")
     axes.set_xticks([])
     axes.set_xticks([], minor=True)
