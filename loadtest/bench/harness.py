@@ -113,7 +113,7 @@ def run(suite: Suite, rounds: int, scale: float) -> Iterator[Result]:
 
 def _spread(values: list[float]) -> str:
     median, low, high = (
-        f"{value:.3g}" if value < 1000 else f"{value:.0f}"
+        f"{value:.3g}" if value < 100 else f"{value:.0f}"
         for value in (statistics.median(values), min(values), max(values))
     )
     return median if len(values) == 1 else f"{median} ({low} to {high})"
