@@ -32,7 +32,7 @@ from workers.cluster.documents import Charter, Keys, Log, Placed
 from workers.cluster.etcd import News
 from workers.cluster.fleet import Fleet
 from workers.cluster.listing import PlacedSegment
-from workers.cluster.member import Member
+from workers.cluster.member import Member, Seal
 from workers.cluster.owned import ClusterPartitions
 from workers.cluster.ports import Ports, Transaction
 from workers.cluster.shelf import ClusterShelf
@@ -512,7 +512,7 @@ def value_of(batch):
     return content[content.rindex(b"<") : content.rindex(b">") + 1]
 
 
-def simulate(seed, monkeypatch):
+def simulate(seed, monkeypatch, story=Run.main):
     loop, failures = world.Loop(), []
 
     def create_task(loop, work, context=None):
@@ -537,7 +537,7 @@ def simulate(seed, monkeypatch):
         patch.setattr(service, "Bucket", lambda *_: world.RUNNING.get().bucket)
         run = Run(seed, tiered=seed % 3 == 2)
         try:
-            loop.run_until_complete(run.main())
+            loop.run_until_complete(story(run))
         except RuntimeError:
             if not failures:
                 raise
@@ -570,3 +570,30 @@ def test_no_fault_loses_a_record_silently_or_stalls_the_log_for_good(monkeypatch
     print(dict(counts))
     kinds = "acks", "trims", "compactions", "objects", "destructions", "losses"
     assert [kind for kind in kinds if not counts[kind]] == []
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("earlier_lease_seconds", [None, 0.3, 5])
+def test_a_node_that_gets_a_lease_drops_what_has_moved_while_it_had_none(
+    monkeypatch, earlier_lease_seconds
+):
+    async def story(run):
+        run.etcd.apply(Transaction(deletes=[f"{KEYS.live}{number}" for number in run.nodes]))
+        for node in run.nodes.values():
+            node.process = Process(run, node)
+        disk, lease = run.nodes[0].disk, f"{KEYS.live}0"
+        await asyncio.sleep(0.2)
+        if earlier_lease_seconds:
+            run.put(lease, 0)
+            await asyncio.sleep(earlier_lease_seconds)
+            run.etcd.apply(Transaction(deletes=[lease]))
+        await asyncio.sleep(5)
+        disk.create(LOG, 1, 0, b"", draft=False)  # Listed no more, and no sequencer knows of it.
+        disk.save_seal(LOG, Seal(created=1))
+        await asyncio.sleep(5)
+        assert 1 in disk.ids(LOG)
+        run.put(lease, 0)
+        await asyncio.sleep(5)
+        assert 1 not in disk.ids(LOG)
+
+    simulate(0, monkeypatch, story)

@@ -28,7 +28,6 @@ class Sweeper:
         self._member = member
         self._copies = copies
         self._topic_ids: set[int] = set()
-        self._lease = 0
         owned.on_catalog.append(self._on_catalog)
 
     def _on_catalog(self) -> None:
@@ -47,29 +46,38 @@ class Sweeper:
                     self._copies.drop_log(log)
                 self._member.forget(log)
 
-    def _is_back(self) -> bool:
-        """Whether this node has had to take a new lease since the last call.
-
-        ★ A sequencer that began while it was away does not know to tell it what has moved.
-        """
-        node, before = self._ports.fleet.node(self._ports.fleet.own), self._lease
-        self._lease = self._view.leases.get(node.id, before) if node else before
-        return before not in (0, self._lease)
+    def _doubt_all(self) -> None:
+        self._drop_deleted()
+        names = {t.id: name for name, t in self._owned.catalog.with_internal().items()}
+        self._member.doubtful.update(
+            log
+            for log in self._copies.logs()
+            if log.topic_id in names and self._owned.owns(names[log.topic_id], log.partition)
+        )
 
     async def run(self) -> None:
         """Until it is cancelled."""
+        await asyncio.gather(self._watch_lease(), self._sweep_often())
+
+    async def _watch_lease(self) -> None:
+        """★ A sequencer that began while this node was away does not know to tell it what moved.
+
+        So every lease is cause for a look, the first too: it may come long after the start.
+        """
+        view, fleet, seen = self._view, self._ports.fleet, None
+        while True:
+            node = fleet.node(fleet.own)
+            if node and (lease := view.leases.get(node.id, seen)) != seen:
+                seen = lease
+                self._doubt_all()
+            await view.reach(view.revision + 1)
+
+    async def _sweep_often(self) -> None:
         member, clock, doubt_at = self._member, asyncio.get_running_loop().time, 0.0
         while True:
-            if self._is_back() or clock() >= doubt_at:
+            if clock() >= doubt_at:
                 doubt_at = clock() + _DOUBT_SECONDS
-                self._drop_deleted()
-                names = {t.id: name for name, t in self._owned.catalog.with_internal().items()}
-                member.doubtful.update(
-                    log
-                    for log in self._copies.logs()
-                    if log.topic_id in names
-                    and self._owned.owns(names[log.topic_id], log.partition)
-                )
+                self._doubt_all()
             for log in list(member.doubtful):
                 member.doubtful.discard(log)
                 try:
