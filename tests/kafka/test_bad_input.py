@@ -161,9 +161,12 @@ def test_clients_that_never_read_or_stop_in_a_frame_cost_bounded_memory(tailrace
         for offset in range(1, 200):
             assert kafka.produce("t", batch(b"light")) == offset
         assert own_megabytes(gateway) < before + 80
-        for each in stuck[:3]:
-            each.socket.sendall(bytes(30 * 10**6))
-        wait_until(lambda: gateway.num_fds() < descriptors + 5)
-        # The three that have just sent may go a sweep later than the others.
-        wait_until(lambda: own_megabytes(gateway) < before + 80, 30)
+        # Whoever has moved within a second of a sweep may stay, if what is left is under 64 MiB.
+        # No two of these are, and by the second round all of the stuck ones are old enough.
+        for _ in range(2):
+            for _ in range(3):
+                heavy = stack.enter_context(Wire(broker.bootstrap_servers))
+                heavy.socket.sendall((60 * 10**6).to_bytes(4) + bytes(40 * 10**6))
+            wait_until(lambda: own_megabytes(gateway) < before + 80, 20)
+        wait_until(lambda: gateway.num_fds() < descriptors + 5, 10)
         assert kafka.produce("t", batch(b"light")) == 200
