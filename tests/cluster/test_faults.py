@@ -273,9 +273,9 @@ def test_a_reader_fetches_a_closed_segment_from_its_copy_and_goes_on_if_that_die
     while not (
         away := [n for n, at in list(copies(cluster, "t").items())[:-1] if sequencer not in at]
     ):
-        produce(cluster.url, "t", numbered(sent, sent := sent + 200, 10_000))
-    # A segment ends before the batch that does not fit, of up to 53 records, or at a slow member.
-    assert len(copies(cluster, "t")) <= sent // 145 + 1 + sequencer.log.count("steers around")
+        # These fill one segment. It ends before a batch that does not fit, so 200 would not.
+        produce(cluster.url, "t", numbered(sent, sent := sent + 190, 10_000))
+    assert len(copies(cluster, "t")) <= sent // 180 + 1
     expected, holders = numbered(0, sent, 10_000), list(copies(cluster, "t")[away[0]])
 
     with Raw(sequencer.url) as raw:
