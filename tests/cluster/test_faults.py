@@ -32,6 +32,8 @@ def test_an_ack_survives_a_replicas_restart_and_the_sequencers_death_and_is_stor
         replica.launch()
         sequencer.kill()
         cluster.await_settled(repaired=False)
+        # The restarted replica may have missed the takeover. A repeat is refused until it counts.
+        wait_until(lambda: all("as few as 2" in each.detail for each in cluster.status().problems))
         with Raw(cluster.sequencer("t").url) as raw:  # As if the ack had been dropped.
             assert raw.produce("t", batch) == {"offset": 1}
         produce(cluster.url, "t", [b"last"])

@@ -19,7 +19,7 @@ import msgspec
 import pytest
 
 from tailrace import _wire as wire
-from tailrace._errors import OffsetOutOfRangeError, TailraceError
+from tailrace._errors import NotEnoughReplicasError, OffsetOutOfRangeError, TailraceError
 from tailrace._records import layout
 from tests.cluster import world
 from tests.support import producer_batch
@@ -237,6 +237,9 @@ class Run:
                 if await process.owned.released(partition):
                     return None
                 assert len(self.weather.synced_on[offset]) >= 1 + (offset == end_offset)
+                held_from = max(self.trimmed, partition.listing.record.evicted_offset)
+                if offset >= held_from and offset not in self.doomed:  # A repeat, too.
+                    assert len(self.weather.synced_on[offset]) >= 2, "an ack below min_replicas"
                 return offset
 
             while (offset := await self.on_any_sequencer(send)) is None:
@@ -595,5 +598,46 @@ def test_a_node_that_gets_a_lease_drops_what_has_moved_while_it_had_none(
         run.put(lease, 0)
         await asyncio.sleep(5)
         assert 1 not in disk.ids(LOG)
+
+    simulate(0, monkeypatch, story)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_a_repeat_of_what_a_takeover_found_on_one_copy_is_acked_only_once_it_has_two(monkeypatch):
+    def append(node, sequence):
+        batch = memoryview(bytearray(producer_batch([b"<v>"], 1, 0, sequence)))
+        partition = node.process.partition()
+        offset = node.process.context.run(partition.append, batch, layout.read_header(batch), True)
+        node.process.context.run(partition.end_round)
+        return offset
+
+    async def story(run):
+        nodes = list(run.nodes.values())
+        for node in nodes:
+            node.process = Process(run, node)
+        await asyncio.sleep(5)
+        sequencer = next(node for node in nodes if node.process.partition())
+        append(sequencer, 0)
+        await asyncio.sleep(5)
+        (info,) = run.listed()
+        last = next(n for n in nodes if n.directory in info.copies and n is not sequencer)
+        away = [node for node in nodes if node is not last]
+        run.weather.etcd_down = True  # So that the sequencer cannot steer.
+        run.weather.cuts |= {(sequencer.id, node.id) for node in away}
+        append(sequencer, 1)
+        await asyncio.sleep(1)
+        for node in away:
+            node.process.kill()
+            run.etcd.apply(Transaction(deletes=[f"{KEYS.live}{node.id}"]))
+        run.weather.etcd_down = False
+        await run.until(last.process.partition, "nobody takes over")
+        assert len(run.weather.synced_on[1]) == 1
+        with pytest.raises(NotEnoughReplicasError, match="min_replicas is 2") as refused:
+            append(last, 1)
+        assert refused.value.maybe_written
+        run.restart(away[0])
+        await asyncio.sleep(10)
+        assert append(last, 1) == 1
+        assert len(run.weather.synced_on[1]) == 2
 
     simulate(0, monkeypatch, story)

@@ -7,7 +7,7 @@ from typing import cast
 
 import msgspec
 
-from tailrace._errors import BrokerUnavailableError, OverloadedError
+from tailrace._errors import BrokerUnavailableError, NotEnoughReplicasError, OverloadedError
 from tailrace._limits import KIB, MIB
 from tailrace._records import layout
 from tailrace._records.compression import Inflater
@@ -107,6 +107,26 @@ class ReplicatedPartition(SegmentedPartition):
         return found
 
     # Writing
+
+    def append(self, batch: memoryview, header: BatchHeader, oldest: bool = False) -> int:
+        offset = super().append(batch, header, oldest)
+        if offset < self.released_offset:
+            self._check_copies(offset)
+        return offset
+
+    def _check_copies(self, offset: int) -> None:
+        """★ For a repeat. A takeover keeps a tail that only one member may have."""
+        infos = (segment.info for segment in reversed(self.segments))
+        info = next((each for each in infos if each.base_offset <= offset), None)
+        if info is None or not info.sealed or info.all_lost:
+            return
+        if (count := sum(info.copies.values())) < (least := self.settings.fewest_replicas):
+            error = NotEnoughReplicasError(
+                f"only {count} of the copies of offset {offset} can be counted on until a repair, "
+                f"and min_replicas is {least}"
+            )
+            error.maybe_written = True
+            raise error
 
     def _write(self, batch: memoryview, header: BatchHeader) -> None:
         sequencer, settings, fleet = self.sequencer, self.settings, self._ports.fleet
