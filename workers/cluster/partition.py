@@ -116,9 +116,11 @@ class ReplicatedPartition(SegmentedPartition):
 
     def _check_copies(self, offset: int) -> None:
         """★ For a repeat. A takeover keeps a tail that only one member may have."""
-        infos = (segment.info for segment in reversed(self.segments))
-        info = next((each for each in infos if each.base_offset <= offset), None)
-        if info is None or not info.sealed or info.all_lost:
+        segment = self.local_at(offset)
+        if not isinstance(segment, PlacedSegment):
+            return
+        info = segment.info
+        if not info.sealed or info.all_lost:
             return
         if (count := sum(info.copies.values())) < (least := self.settings.fewest_replicas):
             error = NotEnoughReplicasError(
