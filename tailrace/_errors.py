@@ -187,7 +187,7 @@ class OutcomeUnknownError(BrokerUnavailableError):
 
 
 class NotEnoughReplicasError(BrokerUnavailableError):
-    """Fewer nodes of the cluster can be reached than the topic's `min_replicas`."""
+    """Fewer nodes can be reached than `min_replicas`, or a repeated batch has fewer copies."""
 
     code = "not_enough_replicas"
 
