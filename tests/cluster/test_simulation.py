@@ -19,7 +19,12 @@ import msgspec
 import pytest
 
 from tailrace import _wire as wire
-from tailrace._errors import NotEnoughReplicasError, OffsetOutOfRangeError, TailraceError
+from tailrace._errors import (
+    NotEnoughReplicasError,
+    NotOwnerError,
+    OffsetOutOfRangeError,
+    TailraceError,
+)
 from tailrace._records import layout
 from tests.cluster import world
 from tests.support import producer_batch
@@ -602,15 +607,16 @@ def test_a_node_that_gets_a_lease_drops_what_has_moved_while_it_had_none(
     simulate(0, monkeypatch, story)
 
 
+def append(node, sequence):
+    batch = memoryview(bytearray(producer_batch([b"<v>"], 1, 0, sequence)))
+    partition = node.process.partition()
+    offset = node.process.context.run(partition.append, batch, layout.read_header(batch), True)
+    node.process.context.run(partition.end_round)
+    return offset
+
+
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_a_repeat_of_what_a_takeover_found_on_one_copy_is_acked_only_once_it_has_two(monkeypatch):
-    def append(node, sequence):
-        batch = memoryview(bytearray(producer_batch([b"<v>"], 1, 0, sequence)))
-        partition = node.process.partition()
-        offset = node.process.context.run(partition.append, batch, layout.read_header(batch), True)
-        node.process.context.run(partition.end_round)
-        return offset
-
     async def story(run):
         nodes = list(run.nodes.values())
         for node in nodes:
@@ -639,5 +645,30 @@ def test_a_repeat_of_what_a_takeover_found_on_one_copy_is_acked_only_once_it_has
         await asyncio.sleep(10)
         assert append(last, 1) == 1
         assert len(run.weather.synced_on[1]) == 2
+
+    simulate(0, monkeypatch, story)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("policy", ["delete", "ephemeral"])
+def test_a_replaced_sequencer_sends_on_a_reader_that_has_got_further_elsewhere(monkeypatch, policy):
+    async def story(run):
+        run.put(f"{KEYS.topics}7", Topic("t", 7, 1, {"cleanup_policy": policy}))
+        nodes = list(run.nodes.values())
+        for node in nodes:
+            node.process = Process(run, node)
+        await asyncio.sleep(5)
+        old = next(node for node in nodes if node.process.partition())
+        old.process.deaf = True
+        run.etcd.apply(Transaction(deletes=[f"{KEYS.live}{old.id}"]))
+        await asyncio.sleep(5)
+        new = next(node for node in nodes if node is not old and node.process.partition())
+        append(new, 0)
+        await asyncio.sleep(1)
+        end_offset = new.process.partition().released_offset
+        with pytest.raises(NotOwnerError):
+            await old.process.partition().read(end_offset, 0, 1)
+        with pytest.raises(OffsetOutOfRangeError):
+            await new.process.partition().read(end_offset + 1, 0, 1)
 
     simulate(0, monkeypatch, story)

@@ -40,5 +40,8 @@ class SequencedRing(EphemeralPartition):
     def _save(self, **changes: Any) -> None:
         raise BrokerUnavailableError(f"{self} has used its offsets, and etcd does not give more")
 
+    async def _verify_end(self) -> None:
+        await self._listing.verify()
+
     def close(self) -> None:
         """What it has reserved stays so."""

@@ -12,7 +12,6 @@ from tailrace._limits import KIB, MIB
 from tailrace._records import layout
 from tailrace._records.compression import Inflater
 from tailrace._records.layout import BatchHeader
-from tailrace._values import Isolation
 from tailrace._wire import CopyHint, PartOffsets, Payload
 from workers.api.topics import INTERNAL, Topic, TopicSettings
 from workers.cluster.listing import Change, PlacedSegment
@@ -232,12 +231,8 @@ class ReplicatedPartition(SegmentedPartition):
 
     # Reading
 
-    async def read(
-        self, offset: int, epoch: int, max_bytes: int, isolation: Isolation = "read_committed"
-    ) -> Read | None:
-        if offset > self.released_offset and not self.deleted:  # A successor may have got further.
-            await self.listing.verify()
-        return await super().read(offset, epoch, max_bytes, isolation)
+    async def _verify_end(self) -> None:
+        await self.listing.verify()
 
     def detour(self, offset: int, epoch: int) -> Read | None:
         segment, fleet = self.local_at(offset), self._ports.fleet

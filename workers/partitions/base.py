@@ -200,6 +200,9 @@ class Partition(ABC):
                 f"offset {offset} is past the end ({self.released_offset}) of {self}"
             )
 
+    async def _verify_end(self) -> None:  # noqa: B027
+        """For a reader that is past the end. Raise if a successor may have got further."""
+
     def _part(self, next_offset: int, gap: GapReason | None = None) -> FetchedPart:
         epoch = epochs.before(self.manifest.epochs, next_offset)
         name, end_offset = self.topic.name, self.released_offset
@@ -209,6 +212,8 @@ class Partition(ABC):
         self, offset: int, epoch: int, max_bytes: int, isolation: Isolation = "read_committed"
     ) -> Read | None:
         """What a reader at `offset` gets next: one batch at least, a gap, a fork, or nothing."""
+        if offset > self.released_offset and not self.deleted:
+            await self._verify_end()
         fork = epochs.end_of(self.manifest.epochs, epoch, self.released_offset)
         if epoch and offset > fork and not self.deleted:
             return Read(msgspec.structs.replace(self._part(fork), rewound=True))
