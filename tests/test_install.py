@@ -26,11 +26,9 @@ import importlib.util, pkgutil, sys
 names = {module.name for module in pkgutil.iter_modules()} | set(sys.argv[1:])
 print(*filter(importlib.util.find_spec, names))
 """
-COMPILED = """
-from numba.core import event
-with event.install_recorder("numba:compile") as recorder:
-    import tailrace.workers.worker, tailrace._protocol.records.hashing
-print(*{each.data["dispatcher"].py_func.__name__ for _, each in recorder.buffer})
+HAS_COMPILED = """
+import sys, tailrace.workers.worker, tailrace._protocol.records.hashing
+print("numba" in sys.modules)
 """
 # As `celery.utils.imports.import_from_cwd` does it: the folder is first, and only for that import.
 AS_CELERY_IMPORTS = """
@@ -214,14 +212,12 @@ def borrow_kernels(package):
         name = path.relative_to(ROOT / "tailrace")
         source = name.parents[1] / f"{name.name.partition('.')[0]}.py"
         if (package / source).exists() and not any(map(name.match, UNCACHED)):
-            # numba takes a source file with another time for an edited one.
-            shutil.copystat(ROOT / "tailrace" / source, package / source)
             (package / name).parent.mkdir(exist_ok=True)
             shutil.copyfile(path, package / name)
 
 
 def cache_files(package):
-    paths = {*package.glob("**/*.nb[ic]"), *(package / "workers").glob("**/*.nb[ic]")}
+    paths = {*package.glob("**/*.kernel"), *(package / "workers").glob("**/*.kernel")}
     return {path: path.stat().st_mtime_ns for path in paths}
 
 
@@ -254,9 +250,9 @@ def test_an_install_adds_one_name_and_works_beside_an_application(
     environment.run_demo(tmp_path / "application")
     cached = cache_files(package)
     for pattern in UNCACHED:
-        assert [path for path in cached if path.match(f"{pattern}.nbi")]
+        assert [path for path in cached if path.match(f"{pattern}.kernel")]
     environment.run_demo(tmp_path / "application")
-    assert environment.python("-c", COMPILED).split() == []
+    assert environment.python("-c", HAS_COMPILED) == "False\n"
     assert cache_files(package) == cached
 
 
@@ -268,4 +264,4 @@ def test_demo_runs_from_a_wheel_with_no_writable_cache_folder(wheel, environment
     for folder in {path.parent for path in package.glob("**/*.py")}:
         (folder / "__pycache__").touch()
     environment.run_demo(tmp_path / "application", HOME="/dev/null", XDG_CACHE_HOME="/dev/null")
-    assert not list(tmp_path.glob("**/*.nbi"))
+    assert not list(tmp_path.glob("**/*.kernel"))

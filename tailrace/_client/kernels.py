@@ -1,7 +1,7 @@
 """Loads the kernels in a thread, once a process has enough traffic to gain from them.
 
-numba takes about 100 MB and half a second, or much longer when it has to compile. Until the kernels
-are loaded, clients use the `records` format, which needs only msgspec.
+They and NumPy take a quarter of a second to load, or much longer when numba has to compile. Until
+then, clients use the `records` format, which needs only msgspec.
 """
 
 import _thread

@@ -101,13 +101,14 @@ async def test_send_waits_for_room_and_failures_are_raised(url, topic, tmp_path)
 
 def test_kernels_never_compile_or_load_on_the_event_loop(url, topic):
     code = """
-import asyncio, sys, threading, numba
+import asyncio, sys, threading
 from tailrace import aio
-threads, compile = set(), numba.core.dispatcher.Dispatcher.compile
-def spy(*arguments):
+from tailrace._protocol.records.kernel_cache import Entry
+threads, load = set(), Entry.load
+def spy(entry):
     threads.add(threading.current_thread() is threading.main_thread())
-    return compile(*arguments)
-numba.core.dispatcher.Dispatcher.compile = spy
+    return load(entry)
+Entry.load = spy
 async def main(url, topic):
     async with aio.Producer(url, compression="gzip") as producer:
         await producer.send(topic, b"v" * 1000, key=b"k")

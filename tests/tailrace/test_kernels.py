@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import zlib
 
 import crc32c
@@ -46,7 +47,7 @@ def unpacked(batches, max_bytes=1 << 20, offset=0):
     return found
 
 
-def check_crc():
+def test_crc_is_right():
     noise = memoryview(random.Random(2).randbytes(300_000))
     sizes = [*range(70), *range(12_080, 12_110), 24_191, 24_192, 24_193, 262_144]
     assert crc.crc32c(b"123456789") == 0xE3069283
@@ -54,23 +55,21 @@ def check_crc():
         for start in (0, 1, 5):
             data = noise[start : start + size]
             assert crc.crc32c(data) == crc32c.crc32c(data)
-    return crc.IMPLEMENTATION
 
 
-def test_crc_uses_the_cpu_instruction_and_is_right():
-    assert check_crc() in ("sse4.2", "armv8")
-
-
-def test_crc_is_right_on_a_cpu_without_the_instruction(tmp_path):
-    env = {**os.environ, "NUMBA_CPU_NAME": "generic", "NUMBA_CACHE_DIR": str(tmp_path)}
+@pytest.mark.parametrize(("cpu", "has_instruction"), [(None, True), ("generic", False)])
+def test_crc_uses_the_instruction_where_the_cpu_has_it(tmp_path, cpu, has_instruction):
+    env = {**os.environ, "NUMBA_CACHE_DIR": str(tmp_path), "NUMBA_DUMP_OPTIMIZED": "1"}
+    env |= {"NUMBA_CPU_NAME": cpu} if cpu else {}
     code = (
         "import tailrace._protocol.records.crc as c, random, crc32c\n"
         "for n in [*range(70), 12095, 12096, 12097, 262144]:\n"
         "    data = random.Random(n).randbytes(n)\n"
         "    assert c.crc32c(data) == crc32c.crc32c(data)\n"
-        "print(c.IMPLEMENTATION)"
     )
-    assert python(code, env=env, cwd=ROOT) == "table\n"
+    compiled = python(code, env=env, cwd=ROOT)
+    assert "define" in compiled
+    assert bool(re.search(r"llvm\.(x86\.sse42|aarch64)\.crc32", compiled)) == has_instruction
 
 
 @given(rows)

@@ -49,10 +49,10 @@ import os, sys, threading, time, tailrace
 from tailrace._client.kernels import kernels
 
 class Gate:
-    "Holds the import of numba until bulk traffic has gone both ways."
+    "Holds the import of llvmlite until bulk traffic has gone both ways."
     is_open = is_reached = False
     def find_spec(self, name, *_):
-        while name == "numba" and not self.is_open:
+        while name == "llvmlite" and not self.is_open:
             self.is_reached = True
             sleep(0.01)
 

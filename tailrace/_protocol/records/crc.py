@@ -8,19 +8,22 @@ of zeros is a table lookup.
 from collections.abc import Callable
 from typing import Any
 
-import numba
 import numpy as np
 from llvmlite import ir
-from numba.core import cgutils, codegen
-from numba.extending import intrinsic
 
-from tailrace._protocol.records.jit import Bytes, Table, helper, kernel
+from tailrace._protocol.records.jit import Bytes, Table, helper, intrinsic, kernel
 from tailrace._protocol.records.memory import i64_le, u8
 
 CASTAGNOLI = 0x82F63B78
 ALL_ONES = 0xFFFFFFFF
 _STREAM_BYTES = 2016
 _STREAMS = 6
+_WORD = ir.IntType(64)
+_INSTRUCTIONS = {
+    "+sse4.2": ("llvm.x86.sse42.crc32.64.64", _WORD),
+    "+crc": ("llvm.aarch64.crc32cx", ir.IntType(32)),
+}
+"""For a feature of the CPU, the name of its instruction and the type of that one's state."""
 
 
 def zero_tables(polynomial: int, zero_bytes: int) -> Table:
@@ -57,32 +60,22 @@ def _word_by_table(state: int, word: int) -> int:
     return _past(_PAST_WORD, state ^ word) ^ _past(_PAST_HALF_WORD, word >> 32)
 
 
-def _word_by_instruction(name: str, state_bits: int) -> Callable[[int, int], int]:
-    state_type, word_type = ir.IntType(state_bits), ir.IntType(64)
+def _generate_word(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    from numba.core import cgutils
 
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        kind = ir.FunctionType(state_type, [state_type, word_type])
+    _, _, features = context.codegen().magic_tuple()
+    for feature in _INSTRUCTIONS.keys() & features.split(","):
+        name, state_type = _INSTRUCTIONS[feature]
+        kind = ir.FunctionType(state_type, [state_type, _WORD])
         function = cgutils.get_or_insert_function(builder.module, kind, name)
         state = builder.call(function, [builder.trunc(args[0], state_type), args[1]])
-        return builder.zext(state, word_type)
-
-    def step(_: Any, state: Any, word: Any) -> Any:
-        return numba.int64(numba.int64, numba.int64), generate
-
-    return intrinsic(step)  # type: ignore[no-any-return]
+        return builder.zext(state, _WORD)
+    by_table = context.typing_context.resolve_value_type(_word_by_table)
+    call = by_table.get_call_type(context.typing_context, signature.args, {})
+    return context.get_function(by_table, call)(builder, args)
 
 
-def _choose() -> tuple[str, Callable[[int, int], int]]:
-    features = numba.config.CPU_FEATURES
-    present = (codegen.get_host_cpu_features() if features is None else features).split(",")
-    if "+sse4.2" in present:
-        return "sse4.2", _word_by_instruction("llvm.x86.sse42.crc32.64.64", 64)
-    if "+crc" in present:
-        return "armv8", _word_by_instruction("llvm.aarch64.crc32cx", 32)
-    return "table", _word_by_table
-
-
-IMPLEMENTATION, _word = _choose()
+_word: Callable[[int, int], int] = intrinsic(_generate_word, int, int)
 
 
 @helper

@@ -1,18 +1,18 @@
-"""How kernels are compiled and cached."""
+"""The decorators that declare kernels and their parts.
 
-import contextlib
+numba is imported only if a kernel is missing from the cache. That import takes longer than all the
+rest of a worker's start.
+"""
+
 import inspect
-import zlib
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, TypeVar, cast
 
-import numba
 import numpy as np
-from numba.extending import register_jitable
 from numpy.typing import NDArray
 
-from tailrace._protocol.records.kernel_cache import CheckedCache
+from tailrace._protocol.records import kernel_cache
+from tailrace._protocol.records.machine_code import MachineCode
 from tailrace._protocol.wire import Payload
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -23,20 +23,17 @@ Column = NDArray[np.uint32]
 Table = NDArray[np.int64]
 
 _NUMBA_TYPES = {
-    int: numba.int64,
-    Bytes: numba.types.MemoryView(numba.uint8, 1, "C"),
-    Column: numba.uint32[::1],
-    Table: numba.int64[:, ::1],
+    int: "int64",
+    float: "float64",
+    Bytes: "MemoryView(uint8, 1, 'C')",
+    Column: "uint32[::1]",
+    Table: "int64[:, ::1]",
 }
-
-# Kernels never allocate, so they do without numba's runtime and its reference counts.
-_OPTIONS = {"_nrt": False, "error_model": "numpy"}
-
-# numba's cache notices edits only in a kernel's own file, and ignores the bounds-check switch.
-# So the cache entry's name carries a digest of what else goes into the machine code.
-_SOURCES = [*sorted(Path(__file__).parent.glob("*.py")), Path(__file__).parents[1] / "limits.py"]
-_DIGEST = zlib.crc32(b"".join(map(Path.read_bytes, _SOURCES)), bool(numba.config.BOUNDSCHECK))
 _FILLED_BYTES = 8192
+
+# numba has yet to hear of these.
+_helpers: list[Callable[..., Any]] = []
+_intrinsics: list[tuple[Callable[..., Any], Callable[..., Any], list[str | None], str]] = []
 
 
 def allocate(size: int) -> memoryview:
@@ -46,19 +43,42 @@ def allocate(size: int) -> memoryview:
 
 def helper(function: Function) -> Function:
     """Let kernels call `function`, which is inlined into them."""
-    return cast(Function, register_jitable(forceinline=True, **_OPTIONS)(function))
+    _helpers.append(function)
+    return function
+
+
+def intrinsic(
+    generate: Callable[..., Any], *parameters: object, returns: type = int
+) -> Callable[..., Any]:
+    """Return a function for kernels, whose instructions `generate` emits as a numba lowering."""
+
+    def placeholder(*_: object) -> None:
+        raise NotImplementedError("only a kernel can call an intrinsic")
+
+    types = [None if each is Bytes else _NUMBA_TYPES[each] for each in parameters]
+    _intrinsics.append((placeholder, generate, types, _NUMBA_TYPES[returns]))
+    return placeholder
 
 
 def kernel(function: Function) -> Function:
-    """Compile `function` now, for the types that it is annotated with, for Python to call.
+    """Load or compile `function` now, for the types that it is annotated with, for Python to call.
 
     The result is the bare entry point. It skips numba's dispatch on types, so it takes `bytes`,
     a `bytearray` or a `memoryview` as they are, in under 100 ns. It holds the GIL.
     """
-    parameters = inspect.signature(function).parameters.values()
-    signature = tuple(_NUMBA_TYPES[parameter.annotation] for parameter in parameters)
-    function.__qualname__ += f"_{_DIGEST:08x}"
-    dispatcher = numba.njit(**_OPTIONS)(function)
-    with contextlib.suppress(RuntimeError, OSError):  # No cache folder is writable.
-        dispatcher._cache = CheckedCache(function)
-    return cast(Function, dispatcher.compile(signature))
+    entry = kernel_cache.Entry(function)
+    if (code := entry.load()) is None:
+        entry.save(code := _compile(function))
+    return cast(Function, code.link(function))
+
+
+def _compile(function: Callable[..., Any]) -> MachineCode:
+    from tailrace._protocol.records import compiler
+
+    with compiler.LOCK:
+        while _helpers:
+            compiler.add_helper(_helpers.pop())
+        while _intrinsics:
+            compiler.add_intrinsic(*_intrinsics.pop())
+        parameters = inspect.signature(function).parameters.values()
+        return compiler.compile_kernel(function, [_NUMBA_TYPES[p.annotation] for p in parameters])

@@ -1,80 +1,109 @@
-"""numba's cache of compiled kernels, with a checksum on each file.
+"""The files that hold compiled kernels.
 
-numba unpickles its files, and runs the machine code in them, without any check. Here a file that
-fails its checksum counts as missing, so its kernel is compiled and the file is written again.
-numba has no public way to do this, so these classes extend its private ones.
+A file's name has a digest of all that goes into its machine code, so a cache can be copied, shared
+between installs, or read-only. A file that fails its checksum counts as missing.
 """
 
 import contextlib
-import io
+import functools
+import hashlib
+import inspect
 import os
+import sys
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from numba.core.caching import FunctionCache, IndexDataCacheFile
+import llvmlite
+import msgspec
+from llvmlite import binding
+
+from tailrace._protocol.records.machine_code import NUMBA_FOLDER, MachineCode
 
 _CHECKSUM_BYTES = 4
+_DIGEST_BYTES = 12
+_COMPILER_VARIABLES = ("BOUNDSCHECK", "CPU_NAME", "CPU_FEATURES", "ENABLE_AVX", "OPT")
 
 
-def _checksum(path: str, content: bytes) -> bytes:
-    """The checksum covers the name too, so that one kernel's file cannot pass for another's."""
-    name = os.fsencode(os.path.basename(path))
-    return zlib.crc32(content, zlib.crc32(name)).to_bytes(_CHECKSUM_BYTES)
+def _digest(*parts: object) -> str:
+    return hashlib.blake2b(msgspec.msgpack.encode(parts), digest_size=_DIGEST_BYTES).hexdigest()
 
 
-def _is_intact(path: str) -> bool:
-    try:
-        content = Path(path).read_bytes()
-    except OSError:
-        return False
-    return content[-_CHECKSUM_BYTES:] == _checksum(path, content[:-_CHECKSUM_BYTES])
+@functools.cache
+def _digest_of_surroundings() -> str:
+    """Cover the compiler, the CPU, and this package, whose helpers any kernel may call."""
+    chosen = {name: os.environ.get(f"NUMBA_{name}") for name in _COMPILER_VARIABLES}
+    host = binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten()
+    files = [NUMBA_FOLDER / "_version.py", *sorted(Path(__file__).parent.glob("*.py"))]
+    files.append(Path(__file__).parents[1] / "limits.py")
+    return _digest(
+        sys.implementation.cache_tag,
+        getattr(sys, "abiflags", ""),
+        llvmlite.__version__,
+        binding.get_process_triple(),
+        chosen,
+        None if chosen["CPU_NAME"] == "generic" else host,
+        *map(Path.read_bytes, files),
+    )
 
 
-class _CheckedFiles(IndexDataCacheFile):  # type: ignore[misc]
-    """The checksum follows the pickle, where numba's own reader ignores it."""
-
-    def save(self, key: object, data: object) -> None:
-        super().save(key, (self._origin(key), data))
-
-    def load(self, key: object) -> object:
-        origin, data = super().load(key) or (None, None)
-        return data if origin == self._origin(key) else None
-
-    def _origin(self, key: object) -> object:
-        """numba writes the index first, so after a crash it may name another build's file."""
-        return key, self._version, self._source_stamp
-
-    def _load_index(self) -> Any:
-        return super()._load_index() if _is_intact(self._index_path) else {}
-
-    def _load_data(self, name: str) -> Any:
-        return super()._load_data(name) if _is_intact(self._data_path(name)) else None
-
-    @contextlib.contextmanager
-    def _open_for_write(self, path: str) -> Iterator[io.BytesIO]:
-        draft = io.BytesIO()
-        yield draft
-        with super()._open_for_write(path) as file:
-            file.write(draft.getvalue() + _checksum(path, draft.getvalue()))
+def _digest_of_module(name: str) -> str:
+    """Cover a module's source and constants, and those of the modules whose functions it has."""
+    parts: dict[str, object] = {}
+    waiting = [name]
+    while waiting:
+        name = waiting.pop()
+        if name not in parts and name.startswith("tailrace.") and not name.startswith(__package__):
+            members = vars(sys.modules[name])
+            constants = {key: repr(each) for key, each in members.items() if type(each) is int}
+            parts[name] = Path(members["__file__"]).read_bytes(), constants
+            waiting += (each.__module__ for each in members.values() if inspect.isfunction(each))
+    return _digest(_digest_of_surroundings(), parts)
 
 
-class CheckedCache(FunctionCache):  # type: ignore[misc]
-    """Raises RuntimeError if no cache folder is writable."""
+def _folders(source: Path) -> Iterator[Path]:
+    """Yield the folders to look in. The last is the first that can be written, if any can."""
+    users = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "tailrace")
+    folders = [Path(chosen)] if (chosen := os.environ.get("NUMBA_CACHE_DIR")) else []
+    folders += [source.parent / "__pycache__", *filter(Path.is_absolute, [users])]
+    for folder in folders:
+        yield folder
+        with contextlib.suppress(OSError):
+            folder.mkdir(parents=True, exist_ok=True)
+            if os.access(folder, os.W_OK):
+                return
+
+
+class Entry:
+    """One kernel's place in the cache."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        super().__init__(function)
-        stamp = self._impl.locator.get_source_stamp()
-        self._cache_file = _CheckedFiles(self.cache_path, self._impl.filename_base, stamp)
+        self._source = Path(inspect.getfile(function))
+        digest = _digest_of_module(function.__module__)
+        self._name = f"{self._source.stem}.{function.__name__}.{digest}.kernel"
 
-    def load_overload(self, signature: object, target_context: object) -> object:
-        """Leave out numba's set-up for compiling, a fifth of a worker's start and of its memory.
+    def _checksum(self, content: bytes) -> bytes:
+        """The checksum covers the name too, so that one kernel's file cannot pass for another's."""
+        return zlib.crc32(content, zlib.crc32(self._name.encode())).to_bytes(_CHECKSUM_BYTES)
 
-        A kernel's machine code needs none of it, since kernels do without numba's runtime.
-        """
-        return self._load_overload(signature, target_context)
+    def load(self) -> MachineCode | None:
+        for folder in _folders(self._source):
+            with contextlib.suppress(OSError):
+                stored = (folder / self._name).read_bytes()
+                content, checksum = stored[:-_CHECKSUM_BYTES], stored[-_CHECKSUM_BYTES:]
+                if checksum == self._checksum(content):
+                    return msgspec.msgpack.decode(content, type=MachineCode)
+        return None
 
-    def save_overload(self, signature: object, compiled: object) -> None:
-        with contextlib.suppress(OSError):  # The disk is full, or the file is another user's.
-            super().save_overload(signature, compiled)
+    def save(self, code: MachineCode) -> None:
+        """If this fails, as it does on a full disk, the next process compiles the kernel too."""
+        *_, folder = _folders(self._source)
+        draft = folder / f"{self._name}.{os.urandom(8).hex()}"
+        content = msgspec.msgpack.encode(code)
+        with contextlib.suppress(OSError):
+            try:
+                draft.write_bytes(content + self._checksum(content))
+                draft.replace(folder / self._name)
+            finally:
+                draft.unlink(missing_ok=True)

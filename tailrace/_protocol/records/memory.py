@@ -7,20 +7,18 @@ reaching outside its buffer, at a negative position too, which is how the kernel
 from collections.abc import Callable
 from typing import Any
 
-import numba
 from llvmlite import ir
-from numba.core import cgutils
-from numba.extending import intrinsic
 
-from tailrace._protocol.records.jit import Bytes
+from tailrace._protocol.records.jit import Bytes, intrinsic
 
 _I64 = ir.IntType(64)
-_int = numba.int64
 
 
 def _address(context: Any, builder: Any, kind: Any, buffer: Any, at: Any, length: Any) -> Any:
+    from numba import config
+
     array = context.make_array(kind)(context, builder, buffer)
-    if numba.config.BOUNDSCHECK:
+    if config.BOUNDSCHECK:
         # Compared as unsigned, a negative number is a huge one.
         starts_outside = builder.icmp_unsigned(">", at, array.nitems)
         ends_outside = builder.icmp_unsigned(">", length, builder.sub(array.nitems, at))
@@ -40,10 +38,7 @@ def _loader(width: int, *, big_endian: bool, signed: bool) -> Callable[[Bytes, i
         word = builder.bswap(word) if big_endian else word
         return builder.sext(word, _I64) if signed else builder.zext(word, _I64)
 
-    def load(_: Any, buffer: Any, at: Any) -> Any:
-        return _int(buffer, _int), generate
-
-    return intrinsic(load)  # type: ignore[no-any-return]
+    return intrinsic(generate, Bytes, int)
 
 
 def _storer(width: int) -> Callable[[Bytes, int, int], int]:
@@ -53,27 +48,20 @@ def _storer(width: int) -> Callable[[Bytes, int, int], int]:
         builder.store(word, _word_address(context, builder, signature, args, width), align=1)
         return builder.add(args[1], _I64(width))
 
-    def store(_: Any, buffer: Any, at: Any, value: Any) -> Any:
-        return _int(buffer, _int, _int), generate
-
-    return intrinsic(store)  # type: ignore[no-any-return]
+    return intrinsic(generate, Bytes, int, int)
 
 
-def _copy(_: Any, target: Any, at: Any, source: Any, source_at: Any, length: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        to = _address(context, builder, signature.args[0], args[0], args[1], args[4])
-        start = _address(context, builder, signature.args[2], args[2], args[3], args[4])
-        cgutils.raw_memcpy(builder, to, start, args[4], 1)
-        return builder.add(args[1], args[4])
+def _copy(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    from numba.core import cgutils
 
-    return _int(target, _int, source, _int, _int), generate
+    to = _address(context, builder, signature.args[0], args[0], args[1], args[4])
+    start = _address(context, builder, signature.args[2], args[2], args[3], args[4])
+    cgutils.raw_memcpy(builder, to, start, args[4], 1)
+    return builder.add(args[1], args[4])
 
 
-def _as_float(_: Any, bits: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.bitcast(args[0], ir.DoubleType())
-
-    return numba.float64(_int), generate
+def _as_float(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    return builder.bitcast(args[0], ir.DoubleType())
 
 
 # Big-endian, but for the `_le` pair. The hosts that numba supports are all little-endian.
@@ -90,6 +78,6 @@ put8 = _storer(1)
 put16 = _storer(2)
 put32 = _storer(4)
 put64 = _storer(8)
-copy: Callable[[Bytes, int, Bytes, int, int], int] = intrinsic(_copy)
+copy: Callable[[Bytes, int, Bytes, int, int], int] = intrinsic(_copy, Bytes, int, Bytes, int, int)
 
-as_float: Callable[[int], float] = intrinsic(_as_float)
+as_float: Callable[[int], float] = intrinsic(_as_float, int, returns=float)
