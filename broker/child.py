@@ -6,11 +6,11 @@ import math
 import socket
 import subprocess
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from tailrace._protocol.launch import launch
-from tailrace._protocol.limits import MIB
 from tailrace._protocol.values import ProcessState, WorkerInfo
+from tailrace.broker.forking import Fork
 from tailrace.broker.hang_detector import HangDetector
 from tailrace.workers.api.board import STALLED_SECONDS, Board
 from tailrace.workers.api.control import SHOW_STACKS, Config, Control, ControlSocket
@@ -21,10 +21,10 @@ _STEADY_SECONDS = 10.0
 """A child that served this long is restarted at once. Each quicker death doubles the pause."""
 _CRASHING_DEATHS = 3
 _LONGEST_PAUSE_SECONDS = 5.0
-_MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(4 * MIB), "MALLOC_TRIM_THRESHOLD_": str(32 * MIB)}
-"""A child allocates memory for each message. By default glibc gives it back at once, and faulting
-it in again took a quarter of the router's CPU."""
 _log = logging.getLogger(__name__)
+
+_Process = subprocess.Popen[bytes] | Fork
+_Spawned = tuple[_Process, ControlSocket]
 
 
 class Child:
@@ -36,13 +36,14 @@ class Child:
         self.is_front = module not in (WORKER_MODULE, WEB_MODULE)
         self.is_gateway = module == GATEWAY_MODULE
         self.cpu: int | None = None
-        self.process: subprocess.Popen[bytes] | None = None
+        self.process: _Process | None = None
         self.control: ControlSocket | None = None
         self.restarts = 0
         self.trouble = ""
         """Why a worker does not serve all of its partitions."""
         self.start_at = 0.0
         """When the child is to be started, while it is down."""
+        self._forked: _Spawned | None = None
         self._detector: HangDetector | None = None
         self._ready_at = math.inf
         self._quick_deaths = 0
@@ -72,18 +73,22 @@ class Child:
         pid = process.pid if (process := self.process) else None
         return WorkerInfo(self.index, pid, self.cpu, self.restarts, self.state)
 
-    def start(self, config: Config, inherited: Sequence[int]) -> int:
-        """Start the process, and return its id."""
+    def fork(self) -> None:
+        """Make the first process now, which waits for `start`. A later one is a new interpreter."""
+        self._forked = self._spawn(Fork)
+
+    def _spawn(self, how: Callable[[str, list[str], list[int]], _Process]) -> _Spawned:
         ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        with theirs:
-            descriptors = [theirs.fileno(), config.board, *inherited]
-            self.process = launch(
-                self._module, [str(descriptors[0])], descriptors, defaults=_MALLOC
-            )
         ours.setblocking(False)  # A stopped child must not stop the supervisor.
-        self.control, self._doomed, self.trouble = ControlSocket(ours), False, ""
+        with theirs:
+            return how(self._module, [str(theirs.fileno())], [theirs.fileno()]), ControlSocket(ours)
+
+    def start(self, config: Config, locks: Sequence[int]) -> int:
+        """Start the process, and return its id. It holds the locks until it ends."""
+        self.process, self.control = self._forked or self._spawn(launch)
+        self._forked, self._doomed, self.trouble = None, False, ""
         self._detector = HangDetector(self.process.pid, Board(config.board), self.slot)
-        self.tell(config)
+        self.tell(config, [*config.descriptors().values(), *locks])
         return self.process.pid
 
     def tell(self, message: Control, descriptors: Sequence[int] = ()) -> None:

@@ -1,7 +1,7 @@
 """Starts, pins, watches and restarts the fronts and the workers, and stops them in order.
 
 Each pair of a front and a worker gets fresh rings when both are ready, so that neither ever reads
-what a dead process left half-written. This process stays small: it never loads numba.
+what a dead process left half-written. This process stays small: it never loads the kernels.
 """
 
 import contextlib
@@ -33,9 +33,9 @@ from tailrace.broker.systemd import Notifier
 from tailrace.ringbuf.layout import Descriptors
 from tailrace.tuning import placement
 from tailrace.workers.api import control, logs
-from tailrace.workers.api.board import PULSE_SECONDS, Board, front_slot
+from tailrace.workers.api.board import PULSE_SECONDS, Board, front_slot, web_slot
 from tailrace.workers.api.keyring import Keyring
-from tailrace.workers.api.settings import MAX_GATEWAYS, BrokerSettings
+from tailrace.workers.api.settings import BrokerSettings
 
 _RING_BYTES = 4 * MIB
 _PARENT_CHECK_SECONDS = 0.25
@@ -76,6 +76,10 @@ class Supervisor:
         for worker in self._workers if settings.pin_workers else ():
             worker.cpu = placement.cpu_for(worker.index, self._cpus)
         self._health = Health(self._fronts, self._workers)
+        if settings.kafka_listen and parent_pid is None:
+            self._add_gateways()
+            self._unannounced.update(self._gateways)
+        self._web = Child("web", WEB_MODULE, 0, web_slot(settings.workers))
         self._board = Board.create()
         self._keyring: Keyring | None = None
         self._described: dict[Child, dict[Child, WorkerInfo]] = {}
@@ -91,6 +95,8 @@ class Supervisor:
         """Serve until SIGTERM or SIGINT. Return whether every child then stopped cleanly."""
         settings = self._settings
         _raise_descriptor_limit()
+        for child in self._health.children + [self._web] * bool(settings.http_listen):
+            child.fork()
         self._catch_signals()
         logs.start("supervisor", settings)
         address_lock = claims.claim_address(settings.listen)
@@ -165,10 +171,7 @@ class Supervisor:
 
     def _listen_for_kafka(self, address: str) -> None:
         self._kafka_socket = self._listen("kafka_listen", address)
-        if self._parent_pid is None:
-            self._add_gateways()
-            self._unannounced.update(self._fronts)
-        else:
+        if not self._gateways:
             self._selector.register(self._kafka_socket, selectors.EVENT_READ)
 
     def _stop_waiting_for_kafka(self) -> None:
@@ -211,18 +214,15 @@ class Supervisor:
         config = control.Config(
             self._settings, os.getpid(), child.role, child.index, self._cpus, self._board.descriptor
         )
-        assert self._lock
-        # Each child holds the lock too, so that no other broker starts before all are gone.
-        inherited = list(self._lock.descriptors)
         if child.is_gateway:
             assert self._kafka_socket
             config.listening_socket = self._kafka_socket.fileno()
             config.gateway_loads = self._loads.descriptor
-            inherited += config.listening_socket, config.gateway_loads
-        elif self._http_socket and child in self._health.web:
-            inherited.append(self._http_socket.fileno())
-            config.listening_socket = inherited[-1]
-        pid = child.start(config, inherited)
+        elif self._http_socket and child is self._web:
+            config.listening_socket = self._http_socket.fileno()
+        assert self._lock
+        # Each child holds the lock too, so that no other broker starts before all are gone.
+        pid = child.start(config, self._lock.descriptors)
         assert child.control
         self._selector.register(child.control.socket, selectors.EVENT_READ, child)
         if child.is_front:
@@ -345,8 +345,7 @@ class Supervisor:
     def _announce(self) -> None:
         assert self._lock
         if self._http_socket:  # Its clients wait in the socket's queue while it starts.
-            slot = front_slot(1 + MAX_GATEWAYS, self._settings.workers)
-            self._health.web.append(Child("web", WEB_MODULE, 0, slot))
+            self._health.web.append(self._web)
         self._lock.sign(self._settings.listen)
         defaults = self._settings.topic_defaults
         if not (defaults.acks_after_sync or self._settings.cluster_etcd):

@@ -12,6 +12,7 @@ import os
 _MFD_CLOEXEC = 1
 _RWF_NOWAIT = 8
 _PR_SET_PDEATHSIG = 1
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 class _IoVector(ctypes.Structure):
@@ -47,6 +48,13 @@ def probe_page_cache(descriptor: int, position: int) -> None:
 def syncfs(descriptor: int) -> None:
     """Sync the whole file system that holds this file."""
     _checked(_libc().syncfs(descriptor))
+
+
+def keep_freed_memory(block_bytes: int, total_bytes: int) -> None:
+    """Have glibc's `free` keep blocks up to that size, and up to that total, for later use."""
+    if mallopt := getattr(_libc(), "mallopt", None):  # musl has none.
+        mallopt(_M_MMAP_THRESHOLD, block_bytes)
+        mallopt(_M_TRIM_THRESHOLD, total_bytes)
 
 
 def set_parent_death_signal(number: int) -> None:

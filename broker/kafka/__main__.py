@@ -1,13 +1,16 @@
 """The gateway process. Only the supervisor starts it."""
 
 import asyncio
+import sys
 
 from tailrace.workers.api.control import join_supervisor
 
 
 def main() -> None:
     control, config = join_supervisor()
-    # These imports are late because numba loads slowly, and the supervisor may die meanwhile.
+    # kio loads hypothesis wherever that is installed, which doubles the time to start.
+    sys.modules["hypothesis"] = None  # type: ignore[assignment]
+    # Import only now: compiling the kernels takes seconds, and the supervisor may die meanwhile.
     from tailrace._protocol.errors import InvalidSettingError
     from tailrace.broker.kafka.gateway import Gateway
 

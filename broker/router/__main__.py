@@ -5,7 +5,7 @@ from tailrace.workers.api.control import AddressInUse, join_supervisor
 
 def main() -> None:
     control, config = join_supervisor()
-    # Import only now: loading numba takes a while and the supervisor may die meanwhile.
+    # Import only now: these take a while, and the supervisor may die meanwhile.
     import zmq
 
     from tailrace._protocol.errors import StartupError

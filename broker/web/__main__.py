@@ -8,7 +8,7 @@ from tailrace.workers.api.control import join_supervisor
 
 def main() -> None:
     control, config = join_supervisor()
-    # These imports are late because numba loads slowly, and the supervisor may die meanwhile.
+    # Import only now: compiling the kernels takes seconds, and the supervisor may die meanwhile.
     from tailrace._protocol.errors import InvalidSettingError
     from tailrace.broker.web.server import serve
 

@@ -6,7 +6,7 @@
 import os
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from tailrace._protocol.errors import StartupError
 
@@ -20,21 +20,20 @@ def require_linux() -> None:
         )
 
 
-def launch(
-    module: str,
-    arguments: Sequence[str],
-    descriptors: Sequence[int],
-    *,
-    new_session: bool = False,
-    defaults: Mapping[str, str] | None = None,
-) -> "subprocess.Popen[bytes]":
-    """Run `module`. `defaults` are environment variables to set unless they are set already."""
+def environment() -> dict[str, str]:
+    """Return the variables of a process of the broker."""
     # The broker does no linear algebra, and each BLAS thread costs memory and start-up time.
-    environment = {**(defaults or {}), **os.environ, "OPENBLAS_NUM_THREADS": "1"}
-    environment.setdefault("TOKIO_WORKER_THREADS", "2")  # Else obstore takes one for each CPU.
+    variables = {**os.environ, "OPENBLAS_NUM_THREADS": "1"}
+    variables.setdefault("TOKIO_WORKER_THREADS", "2")  # Else obstore takes one for each CPU.
+    return variables
+
+
+def launch(
+    module: str, arguments: Sequence[str], descriptors: Sequence[int], *, new_session: bool = False
+) -> "subprocess.Popen[bytes]":
     return subprocess.Popen(
         [sys.executable, "-P", "-m", module, *arguments],
-        env=environment,
+        env=environment(),
         stdin=subprocess.DEVNULL,
         stdout=subprocess.DEVNULL,
         pass_fds=descriptors,

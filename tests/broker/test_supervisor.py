@@ -23,6 +23,27 @@ def test_workers_are_pinned_and_the_router_is_not(serve):
     assert psutil.Process(found.router_pid).cpu_affinity() == allowed
 
 
+def test_a_child_has_its_name_and_no_listener_of_anothers_and_does_not_load_numba(serve):
+    listeners = (f"--set={each}_listen=127.0.0.1:0" for each in ("kafka", "http", "metrics"))
+    served = serve("--workers", 1, *listeners)
+    found = {}
+    for child in served.children():
+        ports = {each.laddr.port for each in child.net_connections() if each.status == "LISTEN"}
+        found[child.cmdline()[0]] = ports
+        assert not any("/numba/np/" in each.path for each in child.memory_maps())
+    assert found == {
+        "tailrace.workers": set(),
+        **{
+            f"tailrace.broker.{module}": {int(address.strip("/").rpartition(":")[2])}
+            for module, address in (
+                ("router", served.url),
+                ("kafka", served.kafka),
+                ("web", served.console),
+            )
+        },
+    }
+
+
 @pytest.mark.parametrize("victim", ["worker 0", "worker 1", "router"])
 def test_a_child_killed_under_load_is_restarted_and_no_ack_is_lost(serve, victim):
     url = serve("--workers", 2, "--set", "log_segment_bytes=200kB").url

@@ -23,6 +23,7 @@ import msgspec
 
 from tailrace._protocol.limits import MIB
 from tailrace.ringbuf import libc
+from tailrace.workers.api.settings import MAX_GATEWAYS
 
 PULSE_SECONDS = 1.0
 STALLED_SECONDS = 2.5 * PULSE_SECONDS
@@ -40,6 +41,11 @@ _TRIES = 5
 
 def front_slot(front: int, workers: int) -> int:
     return workers + front
+
+
+def web_slot(workers: int) -> int:
+    """The HTTP server's slot follows those of the router and of all gateways."""
+    return front_slot(1 + MAX_GATEWAYS, workers)
 
 
 class Board:

@@ -19,10 +19,10 @@ import msgspec
 from msgspec import Struct
 
 from tailrace._protocol.errors import StartupError, TailraceError
+from tailrace._protocol.limits import MIB
 from tailrace._protocol.values import WorkerInfo
 from tailrace._protocol.wire import Error
 from tailrace.ringbuf import libc
-from tailrace.ringbuf.layout import Descriptors
 from tailrace.workers.api import logs
 from tailrace.workers.api.keyring import Keyring
 from tailrace.workers.api.settings import BrokerSettings
@@ -31,7 +31,7 @@ SHOW_STACKS = signal.SIGUSR1
 """This signal makes a child print the stack of each thread on standard error."""
 _USUAL_GC_THRESHOLDS, _LOADING_GC_THRESHOLD = (700, 10, 100), 200_000
 """A full collection walks each partition's objects, and stalls the loop, so it is made rare."""
-_MAX_MESSAGE_BYTES = 65_536
+_MAX_MESSAGE_BYTES, _MAX_DESCRIPTORS = 65_536, 16
 
 ROUTER = 0
 """Fronts are numbered, and the router is the first. Workers call each other through it."""
@@ -56,6 +56,11 @@ class Config(Control):
     """The descriptor of a front's socket, if the supervisor listens on its behalf."""
     gateway_loads: int = -1
     """The descriptor of the gateways' `Loads`."""
+
+    def descriptors(self) -> dict[str, int]:
+        """Return the fields that are descriptors, in the order in which they go with this."""
+        names = "board", "listening_socket", "gateway_loads"
+        return {name: number for name in names if (number := getattr(self, name)) >= 0}
 
 
 class Attach(Control):
@@ -127,7 +132,7 @@ class ControlSocket:
         """Return the next message and its descriptors. None means that the other end is gone."""
         try:
             raw, descriptors, _, _ = socket.recv_fds(
-                self.socket, _MAX_MESSAGE_BYTES, len(Descriptors._fields)
+                self.socket, _MAX_MESSAGE_BYTES, _MAX_DESCRIPTORS
             )
         except ConnectionError:
             return None, []
@@ -150,7 +155,7 @@ class ControlSocket:
 def finish_loading() -> None:
     """Hide all loaded objects from the garbage collector.
 
-    Walking numba's objects would take a sixth of a start, and most of each full collection.
+    Walking them would take a sixth of a start, and most of each full collection.
     """
     gc.freeze()
     gc.set_threshold(*_USUAL_GC_THRESHOLDS)
@@ -163,10 +168,16 @@ def join_supervisor() -> tuple[ControlSocket, Config]:
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     faulthandler.register(SHOW_STACKS)
     gc.set_threshold(_LOADING_GC_THRESHOLD)
+    # A child allocates memory for each message. By default glibc gives it back at once, and
+    # faulting it in again takes a quarter of the router's CPU.
+    libc.keep_freed_memory(4 * MIB, 32 * MIB)
     control = ControlSocket(socket.socket(fileno=int(sys.argv[1])))
-    config, _ = control.receive()
+    config, descriptors = control.receive()
     if not isinstance(config, Config) or os.getppid() != config.supervisor_pid:
         raise SystemExit(1)
+    # The descriptors that are left over are the data directory's locks, which stay open.
+    own_numbers = dict(zip(config.descriptors(), descriptors, strict=False))
+    config = msgspec.structs.replace(config, **own_numbers)
     try:
         logs.start(config.role, config.settings)
     except StartupError as error:  # The folder has gone since the broker started.
