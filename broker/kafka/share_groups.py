@@ -170,23 +170,14 @@ async def describe_offsets(caller: Caller, request: Fields) -> Fields:
 
 async def _restart(caller: Caller, topic: Topic, group: str, offsets: dict[int, int]) -> None:
     """A partition that is not named goes on from its first unsettled job."""
-    await share_queues.check_idle(caller, topic, group)
+    counts = dict(enumerate(await share_queues.count_idle(caller, topic, group)))
+    if any(each.redriven for number, each in counts.items() if number not in offsets):
+        raise errors.InvalidArgumentError(
+            "another partition has redriven jobs, which would be lost; let the group run them"
+        )
+    offsets = {number: each.first_offset for number, each in counts.items()} | offsets
     options = await ShareOptions.of(caller, group)
-    starts = await share_queues.first_offsets(caller, topic, group, options.reset)
-    if group in topic.queues and len(offsets) < topic.partitions:
-        share_queues.check_parts(counts := await share_queues.count(caller, topic, group))
-        if any(each.redriven for n, each in enumerate(counts) if n not in offsets):
-            raise errors.InvalidArgumentError(
-                "another partition has redriven jobs, which would be lost; let the group run them"
-            )
-        offsets = {number: each.first_offset for number, each in enumerate(counts)} | offsets
-    for start, log in zip(starts, await share_queues.look_up(caller, topic, group), strict=True):
-        start.offset = offsets.get(start.partition, start.offset)
-        start.offset, start.epoch = max(start.offset, log.start_offset), log.epoch
-        if start.offset > log.end_offset:
-            raise errors.OffsetOutOfRangeError(
-                f"offset {start.offset} is past the end of partition {start.partition}"
-            )
+    starts = await share_queues.first_offsets(caller, topic, group, options.reset, offsets)
     if group in topic.queues:
         await caller.ask(kafka.RestartQueue(topic.name, group, starts), wire.Done)
     else:

@@ -3,11 +3,11 @@
 import re
 import time
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from datetime import timedelta
 
 from tailrace._protocol import wire
-from tailrace._protocol.errors import GroupActiveError, TailraceError
+from tailrace._protocol.errors import GroupActiveError, OffsetOutOfRangeError, TailraceError
 from tailrace._protocol.limits import MAX_TOPIC_NAME
 from tailrace.broker.kafka import group_configs
 from tailrace.broker.kafka.caller import Caller
@@ -58,29 +58,34 @@ async def count(caller: Caller, topic: Topic, group: str) -> list[wire.JobCounts
     ).parts
 
 
-async def check_idle(caller: Caller, topic: Topic, group: str) -> None:
-    """Raise if the queue has workers. Tailrace's own are no members of the group."""
-    if group in topic.queues:
-        check_parts(counts := await count(caller, topic, group))
-        if any(each.has_workers for each in counts):
-            raise GroupActiveError(
-                f"queue {group!r} of topic {topic.name!r} has workers; stop them first"
-            )
+async def count_idle(caller: Caller, topic: Topic, group: str) -> list[wire.JobCounts]:
+    """Return the queue's counts, or none if there is no queue. Raise if it has workers.
+
+    Tailrace's own workers are no members of the group.
+    """
+    if group not in topic.queues:
+        return []
+    check_parts(counts := await count(caller, topic, group))
+    if any(each.has_workers for each in counts):
+        raise GroupActiveError(
+            f"queue {group!r} of topic {topic.name!r} has workers; stop them first"
+        )
+    return counts
 
 
 async def delete(caller: Caller, name: str, group: str) -> TailraceError | None:
     try:
         caller.require(name, "admin")
-        await check_idle(caller, caller.metadata.catalog.topic(name), group)
+        await count_idle(caller, caller.metadata.catalog.topic(name), group)
     except TailraceError as error:
         return error
     return await caller.attempt(wire.DeleteQueue(name, group))
 
 
 async def first_offsets(
-    caller: Caller, topic: Topic, group: str, reset: str
+    caller: Caller, topic: Topic, group: str, reset: str, chosen: Mapping[int, int]
 ) -> list[wire.FetchPart]:
-    """Return where a new queue begins, by that value of `share.auto.offset.reset`."""
+    """Return where a new queue begins: as `chosen`, or else by `share.auto.offset.reset`."""
     since_ms = None
     if reset not in ("earliest", "latest"):
         age_ms = group_configs.age_of(reset) // timedelta(milliseconds=1)
@@ -89,6 +94,9 @@ async def first_offsets(
     for number, log in enumerate(await look_up(caller, topic, group, since_ms)):
         end = log.stable_offset if log.offset is None else log.offset
         offset = log.start_offset if reset == "earliest" else end
+        offset = max(chosen.get(number, offset), log.start_offset)
+        if number in chosen and offset > log.end_offset:
+            raise OffsetOutOfRangeError(f"offset {offset} is past the end of partition {number}")
         starts.append(wire.FetchPart(topic.name, number, topic.id, offset=offset, epoch=log.epoch))
     return starts
 
@@ -105,6 +113,6 @@ async def declare(
     if queue and options.dead_letter in ("", queue.dead_letter):
         return
     if not (queue or starts):
-        starts = await first_offsets(caller, topic, group, options.reset)
+        starts = await first_offsets(caller, topic, group, options.reset, {})
     name = options.dead_letter or _dead_letter(topic.name, group)
     await caller.ask(wire.DeclareQueue(topic.name, group, name, starts=starts or []), wire.Done)
