@@ -70,13 +70,14 @@ class ReadPosition(Struct, eq=False):
 
 
 class PartsReader:
-    """`kafka.Envelope` explains `partition_bytes`."""
+    """`kafka.Envelope` explains `partition_bytes` and `names_only`."""
 
     def __init__(
         self,
         request: wire.Fetch | wire.Subscribe,
         source: LogSource,
         partition_bytes: int | None = None,
+        names_only: bool = False,
     ) -> None:
         self.max_bytes = max(1, min(request.max_bytes, MAX_FETCH_BYTES))
         """The limit for the next read. With 0 or less, nothing is read."""
@@ -87,7 +88,7 @@ class PartsReader:
         """The positions that may have news, in the order in which they are to be read."""
         self._request = request
         self._source = source
-        self._partition_bytes = partition_bytes
+        self._partition_bytes, self._names_only = partition_bytes, names_only
         self._woken = asyncio.Event()
         self._hurried = False
         self._awaited: dict[ReadPosition, wire.FetchedPart] = {}
@@ -180,6 +181,9 @@ class PartsReader:
     ) -> tuple[wire.FetchedPart, memoryview | Extent] | None:
         read: Read | None
         asked, source, isolation = position.asked, self._source, self._request.isolation
+        if self._names_only:
+            position.watch(source.owned.get(asked))
+            return wire.FetchedPart(asked.topic, asked.partition), _NOTHING
         if asked.segment and source.read_copy:
             read = await source.read_copy(asked, max_bytes)
         else:

@@ -102,7 +102,7 @@ class Handlers:
             error = ProtocolError("a subscription names each partition once, and no segment")
             context.requester.send(context.serial, wire.Error.of(error))
             return None
-        subscription = Subscription(request, self._source, context.requester, context.serial)
+        subscription = Subscription(request, self._source, context)
         context.on_hurry = subscription.end
         return subscription.serve()
 

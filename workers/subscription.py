@@ -7,18 +7,19 @@ from tailrace._protocol import wire
 from tailrace._protocol.errors import TailraceError
 from tailrace._protocol.limits import CREDIT_BYTES, KIB, PUSH_COST_BYTES, SUBSCRIPTION_IDLE_SECONDS
 from tailrace.workers.fetch import LogSource, News, PartsReader, Payloads, ReadPosition
-from tailrace.workers.requests import Requester
+from tailrace.workers.requests import RequestContext
 
 _EXPANSION, _EXPANSION_BYTES = 4, KIB
 """Room for fresh batches to grow as they are unpacked. What does not fit is read from the log."""
 
 
 class Subscription:
-    def __init__(
-        self, request: wire.Subscribe, source: LogSource, requester: Requester, serial: int
-    ) -> None:
-        self._reader = reader = PartsReader(request, source)
-        reader.on_news = self._on_news
+    def __init__(self, request: wire.Subscribe, source: LogSource, context: RequestContext) -> None:
+        requester, serial = context.requester, context.serial
+        names_only = context.options.names_only
+        self._reader = reader = PartsReader(request, source, names_only=names_only)
+        if not names_only:
+            reader.on_news = self._on_news
         self._isolation = request.isolation
         self._max_bytes = reader.max_bytes
         self._requester, self._serial = requester, serial

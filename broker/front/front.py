@@ -27,7 +27,7 @@ from tailrace.workers.api.settings import BrokerSettings
 from tailrace.workers.api.tickets import WorkerEndpoint
 from tailrace.workers.api.topics import Catalog, CatalogChange
 
-_STRAGGLER_SECONDS = 0.05
+STRAGGLER_SECONDS = 0.05
 """How long a fetch that has news waits for its other workers."""
 _INFO_SECONDS = 1.0
 
@@ -125,8 +125,12 @@ class Front:
         if not call.serials:
             self._answer(call)
         elif call.merger.has_news and call in call.session.pending:
-            self.links.hurry(call)
-            self._set_deadline(call, _STRAGGLER_SECONDS)
+            self.cut_short(call)
+
+    def cut_short(self, call: Call) -> None:
+        """Answer a parked read soon, without the workers that are late."""
+        self.links.hurry(call)
+        self._set_deadline(call, STRAGGLER_SECONDS)
 
     def _answer(self, call: Call) -> None:
         if (request_id := call.session.pending.pop(call, None)) is not None:

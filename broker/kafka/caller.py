@@ -75,9 +75,14 @@ class Caller(ClientSession):
         """It is closed after the connection's last request."""
         self._on_submit = on_submit
         self._ids = itertools.count(1)
+        self._on_push: dict[int, Callable[[wire.Pushed], None]] = {}
 
     def deliver(self, request_id: int, reply: wire.Body, payloads: Sequence[memoryview]) -> bool:
-        self.waiting.pop(request_id).set_result((reply, payloads))
+        if isinstance(reply, wire.Pushed):
+            self._on_push[request_id](reply)
+        else:
+            self._on_push.pop(request_id, None)
+            self.waiting.pop(request_id).set_result((reply, payloads))
         return True
 
     def report(self, path: ClientPath) -> ClientReport:
@@ -89,7 +94,18 @@ class Caller(ClientSession):
         self, request: link.Request, payloads: Sequence[memoryview] = ()
     ) -> "asyncio.Future[Answer]":
         """Send the request now, and return the future of its reply."""
+        return self.start(request, payloads)[1]
+
+    def start(
+        self,
+        request: link.Request,
+        payloads: Sequence[memoryview] = (),
+        on_push: Callable[[wire.Pushed], None] | None = None,
+    ) -> "tuple[int, asyncio.Future[Answer]]":
+        """Like `submit`, but also return the request's id. A subscription needs `on_push`."""
         request_id = next(self._ids)
+        if on_push:
+            self._on_push[request_id] = on_push
         answer = self.waiting[request_id] = asyncio.get_running_loop().create_future()
         try:
             link.check(request)
@@ -98,7 +114,14 @@ class Caller(ClientSession):
         else:
             self.process.front.submit(self, request_id, request, list(payloads))
             self._on_submit()
-        return answer
+        return request_id, answer
+
+    def hurry(self, request_id: int) -> None:
+        """End a parked fetch or a subscription, unless it has ended."""
+        for call, pending_id in self.pending.items():
+            if pending_id == request_id:
+                self.process.front.cut_short(call)
+                self._on_submit()
 
     async def ask(self, request: link.Request, kind: type[Reply]) -> Reply:
         """Return the reply, or raise its error."""

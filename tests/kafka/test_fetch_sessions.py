@@ -52,7 +52,7 @@ def request(numbers, session=None, topic="t"):
     topics = [Fields(topic=topic, partitions=[Fields(partition=number) for number in numbers])]
     named = {"session_id": session.id, "session_epoch": session.next_epoch} if session else {}
     fields = {"session_id": 0, "session_epoch": 0, "forgotten_topics_data": []} | named
-    return Fields(version=12, topics=topics, **fields)
+    return Fields(version=12, isolation_level=0, topics=topics, **fields)
 
 
 def test_sessions_stay_within_their_bounds_and_give_their_room_back(monkeypatch):

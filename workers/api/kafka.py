@@ -29,7 +29,9 @@ class Acquiring(Struct):
 class Envelope(wire.Body, tag="envelope"):
     """A wire request with the options that only the gateway has. No router decodes an envelope."""
 
-    request: wire.Produce | wire.Fetch | wire.Take | wire.CreateTopic | wire.AlterTopic
+    request: (
+        wire.Produce | wire.Fetch | wire.Subscribe | wire.Take | wire.CreateTopic | wire.AlterTopic
+    )
     resume: bool = False
     """In a produce, a producer that the partition does not know may begin at any sequence."""
     describes: bool = False
@@ -39,6 +41,8 @@ class Envelope(wire.Body, tag="envelope"):
     validate_only: bool = False
     """A change to a topic is checked as usual, but not made."""
     acquiring: Acquiring | None = None
+    names_only: bool = False
+    """A subscription pushes no records. It names each part once, and again after each change."""
 
 
 # Epochs

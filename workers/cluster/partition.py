@@ -70,6 +70,7 @@ class ReplicatedPartition(SegmentedPartition):
             self.start_offset = record.start_offset
             if self.remote:
                 self.remote.drop_below(self.start_offset)
+            self.note_change()
         on_copies_from = self.segments[0].info.base_offset if self.segments else self.high_watermark
         needed_from = max(self.start_offset, record.compacted_offset, on_copies_from)
         state = self.sequencer.acked_state

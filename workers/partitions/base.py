@@ -73,7 +73,7 @@ class Partition(ABC):
         self.topic, self.number, self.settings, self.manifest = spec
         self.log_dir = folders.log_dir(spec.topic.name, spec.topic.id, spec.number)
         self.watchers: set[Callable[[], None]] = set()
-        """Called when the high watermark advances, or the partition is deleted or moves."""
+        """Called when an end or the epoch changes, or the partition is deleted or moves."""
         self._fresh: FreshBatches | None = None
         """It is made for the first append that has a watcher."""
         self._just_visible: tuple[int, memoryview] | None = None
@@ -208,6 +208,10 @@ class Partition(ABC):
         while waiters and waiters[0][0] <= end_offset:
             waiters.popleft()[1](None)
 
+    def note_change(self) -> None:
+        """Tell the watchers of a new start or a new epoch."""
+        self._tell_watchers()
+
     def _tell_watchers(self, just_visible: tuple[int, memoryview] | None = None) -> None:
         """A watcher may add watchers, which are not called this time, or remove any."""
         self._just_visible = just_visible
@@ -235,7 +239,7 @@ class Partition(ABC):
         try:
             if before_offset > self.start_offset:
                 await self._trim(before_offset)
-                self._tell_watchers()  # A reader at an open transaction now has a gap.
+                self.note_change()  # A reader at an open transaction now has a gap.
         except OSError as cause:
             raise self.disk_error(cause, "trim") from None
 

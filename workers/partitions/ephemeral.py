@@ -62,6 +62,7 @@ class RingPartition(Partition):
                     self._ring = OverwritingRing(capacity)  # Dropping a block drops all older ones.
             if not self._ring.blocks:
                 self.start_offset = self.written_offset
+            self.note_change()
 
     def _put(self, batch: memoryview, header: BatchHeader) -> None:
         if len(batch) > self._ring.capacity_bytes:

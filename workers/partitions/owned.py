@@ -116,6 +116,8 @@ class OwnedPartitions:
         """Have the fronts know a partition's epoch. Call this before anything is written in it."""
         if epoch and epoch != self.leader_epochs.get(topic.id, number):
             self._change_epochs(EpochsChanged(topic.id, {number: epoch}))
+            if partition := self._open.get((topic.id, number)):
+                partition.note_change()
 
     def _change_epochs(self, change: EpochsChanged) -> None:
         self.leader_epochs.apply(change)
