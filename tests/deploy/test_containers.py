@@ -1,16 +1,17 @@
-"""The image's steps and its entry point without an engine, and the files that run it."""
+"""The image's steps and its entry point in a clean root, and the files that run it."""
 
 import contextlib
 import json
 import os
 import re
-import shlex
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
+import psutil
 import pytest
 import yaml
 
@@ -19,7 +20,6 @@ from loadtest import servers
 from loadtest.cluster import EtcdProcess
 from tests.support import ROOT, cli, values, wait_until
 from tests.test_install import run
-from tests.test_versions import conda_python
 from tests.web.support import Api
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
@@ -27,6 +27,10 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 DEPLOY = ROOT / "deploy"
 STEPS = re.findall(r"(?m)^([A-Z]+) (.*)", (DEPLOY / "Dockerfile").read_text().replace("\\\n", ""))
 LAST = dict(STEPS)
+SURROUNDINGS = (
+    "import os; "
+    "print(os.getuid(), os.statvfs('/').f_flag & os.ST_RDONLY > 0, os.path.exists('/src'))"
+)
 
 
 def test_the_files_match_their_schemas():
@@ -36,65 +40,109 @@ def test_the_files_match_their_schemas():
     assert said.count(" passed ") == 5
 
 
-class Image:
-    """The Dockerfile's paths lie below `root`. Only what .dockerignore lets through is copied."""
+def copy_from_host(root, paths):
+    for path in map(Path, paths):
+        (to := root / path.relative_to("/")).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(path, to)
 
-    def __init__(self, root):
-        self.root, self.env = root, {}
-        python = conda_python(
-            root / "python", "python=" + re.search(r"python:([\d.]+)", LAST["FROM"])[1]
-        )
-        building = os.environ | {"PATH": f"{python.parent}:{os.environ['PATH']}"}
-        for name in ("PYTHONPATH", "PYTHONDONTWRITEBYTECODE"):
-            building.pop(name, None)
+
+def make_base(root):
+    """Stand in for the base image: a Python, the libraries that wheels expect, and 5 commands."""
+    if not shutil.which("micromamba"):
+        pytest.skip("micromamba is missing; it installs conda-forge's builds of Python")
+    wanted = "python=" + re.search(r"python:([\d.]+)", LAST["FROM"])[1]
+    place = "--prefix", root / "usr/local", "--relocate-prefix", "/usr/local", "--always-copy"
+    run("micromamba", "create", "--yes", *place, "--channel", "conda-forge", wanted)
+    commands = [f"/bin/{name}" for name in ("sh", "env", "cp", "mkdir")] + ["/usr/bin/install"]
+    libraries = set(re.findall(r"(/\S+) \(0x", run("ldd", *commands)))
+    (libc,) = (Path(each) for each in libraries if "/libc.so" in each)
+    for name in ("m", "dl", "rt", "pthread", "util", "resolv", "stdc++", "gcc_s", "z"):
+        libraries.update(libc.parent.glob(f"lib{name}.so.?"))
+    copy_from_host(root, [*commands, *libraries])
+    for name in ("dev", "etc", "proc", "sys", "tmp"):
+        (root / name).mkdir()
+
+
+def entering(root, env, mode="rw", user="0:0", mounts=()):
+    """Return what goes before a command, to run it as process 1 of that root."""
+    namespaces = "unshare", "--mount", "--pid", "--kill-child"
+    enter = "sh", Path(__file__).with_name("enter.sh"), root, mode, user, *mounts, "--"
+    return [*map(str, namespaces + enter), "/bin/env", "-i", *map("=".join, env.items())]
+
+
+class Image:
+    """Each stage has a root of its own. Only what .dockerignore lets through is copied."""
+
+    def __init__(self, folder):
+        self.folder, stages = folder, {}
+        make_base(folder / "base")
+        # The build reaches the package index as this host does.
+        to_index = {k: v for k, v in os.environ.items() if re.match(r"(?i)pip_|\w+_proxy$", k)}
+        files = ["/etc/hosts", "/etc/resolv.conf", "/etc/pip.conf", to_index.get("PIP_CERT", "")]
         for verb, rest in STEPS:
             if verb == "FROM":
-                self.env = {}
+                name = rest.partition(" AS ")[2] or "image"
+                self.root = stages[name] = folder / name
+                self.env = {"PATH": "/usr/local/bin:/usr/bin:/bin"}
+                run("cp", "--archive", "--link", folder / "base", self.root)
+                copy_from_host(self.root, filter(os.path.isfile, files))
             elif verb == "ENV":
-                self.env |= dict(each.split("=", 1) for each in self.moved(rest).split())
+                self.env |= dict(each.split("=", 1) for each in rest.split())
             elif verb == "RUN":
-                run("sh", "-c", self.moved(rest), env=building | self.env, cwd=root)
-            elif verb == "COPY" and not rest.startswith("--from"):
-                self._copy(*self.moved(rest).split())
+                run(*entering(self.root, to_index | self.env), "sh", "-c", rest)
+            elif verb == "COPY":
+                *option, source, target = rest.split()
+                (to := self.root / target[1:]).parent.mkdir(parents=True, exist_ok=True)
+                if option:
+                    stage = stages[option[0].removeprefix("--from=")]
+                    run("cp", "--archive", "--link", stage / source[1:], to)
+                else:
+                    copy_from_checkout(source, to)
+        (self.root / "keys").mkdir()  # An engine makes its mount points.
 
-    def moved(self, text):
-        return re.sub(r"(?<![\w/])/(?=opt/|src\b|data\b|keys/|tmp/)", f"{self.root}/", text)
 
-    def _copy(self, source, target):
-        allowed = re.findall(r"(?m)^!(.*)", (ROOT / ".dockerignore").read_text())
-        assert source in (".", *allowed)
-        for name in allowed if source == "." else [source]:
-            to = Path(target, name) if source == "." else Path(target)
-            to.parent.mkdir(parents=True, exist_ok=True)
-            if (ROOT / name).is_dir():
-                shutil.copytree(ROOT / name, to, True, shutil.ignore_patterns("__pycache__"))
-            else:
-                text = (ROOT / name).read_text()
-                to.write_text(self.moved(text) if name.endswith(".sh") else text)
+def copy_from_checkout(source, target):
+    allowed = re.findall(r"(?m)^!(.*)", (ROOT / ".dockerignore").read_text())
+    assert source in (".", *allowed)
+    for name in allowed if source == "." else [source]:
+        to = target / name if source == "." else target
+        to.parent.mkdir(parents=True, exist_ok=True)
+        if (ROOT / name).is_dir():
+            shutil.copytree(ROOT / name, to, True, shutil.ignore_patterns("__pycache__"))
+        else:
+            shutil.copy(ROOT / name, to)
+
+
+def files_in(folder):
+    return {f.relative_to(folder): f.read_bytes() for f in folder.rglob("*") if f.is_file()}
 
 
 class Container:
-    """It has folders and loopback ports of its own, and the image's user."""
+    """It has the image's user and a read-only root, and volumes and loopback ports of its own."""
 
-    def __init__(self, image, stack, env):
-        user, group = map(int, LAST["USER"].split(":"))
-        self.folder = Path(tempfile.mkdtemp(dir=image.root))
-        run("cp", "-a", image.root / "data", self.folder)
-        os.chown(self.folder, user, group)
+    def __init__(self, image, stack, env, *mounts):
+        self.folder = Path(tempfile.mkdtemp(dir=image.folder))
+        run("cp", "--archive", "--link", image.root, root := self.folder / "root")
+        run("cp", "--archive", image.root / "data", self.folder)
+        run("install", "--directory", "--mode=1777", self.folder / "tmp")
         self._ports = {port: servers.free_port() for port in ("5570", "5580", "9092", "9570")}
-        env = image.env | {name: image.moved(value) for name, value in env.items()}
-        for name in ("NUMBA_CACHE_DIR", "TAILRACE_DATA_DIRECTORY"):
-            env[name] = env[name].replace(str(image.root), str(self.folder))
-        env = {name: self.local(value) for name, value in env.items()}
-        self.options = {"env": env, "user": user, "group": group, "extra_groups": [], "cwd": "/"}
+        env = {name: self.local(value) for name, value in (image.env | env).items()}
+        own = [f"{self.folder}{path}:{path}" for path in (LAST["VOLUME"], "/tmp")]
+        self.inside = entering(root, env, "ro", LAST["USER"], [*own, *mounts])
         self._log = self.folder / "log"
-        command = shlex.split(image.moved(shlex.join(json.loads(LAST["ENTRYPOINT"]))))
+        command = [*self.inside, *json.loads(LAST["ENTRYPOINT"]), *json.loads(LAST["CMD"])]
         with self._log.open("wb") as log:
-            self.process = subprocess.Popen(
-                [*command, *json.loads(LAST["CMD"])], stderr=log, **self.options
-            )
-        stack.callback(self.process.wait)
-        stack.callback(self.process.kill)
+            self.process = subprocess.Popen(command, stderr=log)
+        stack.callback(self._kill)
+
+    def _signal(self, number):
+        for first in psutil.Process(self.process.pid).children():
+            first.send_signal(number)
+
+    def _kill(self):
+        if self.process.poll() is None:
+            self._signal(signal.SIGKILL)
+            self.process.wait(60)
 
     def local(self, text):
         return re.sub(
@@ -106,13 +154,18 @@ class Container:
     def await_healthy(self):
         def is_healthy():
             assert self.process.poll() is None, self._log.read_text()
-            check = json.loads(self.local(LAST["HEALTHCHECK"].partition("CMD ")[2]))
-            return not subprocess.run(check, capture_output=True, **self.options).returncode
+            return "ready on" in self._log.read_text() and not (
+                subprocess.run([*self.inside, *check], capture_output=True).returncode
+            )
 
+        check = json.loads(self.local(LAST["HEALTHCHECK"].partition("CMD ")[2]))
         wait_until(is_healthy, 180)
 
+    def kernels(self):
+        return files_in(self.folder / "tmp/kernels")
+
     def stop(self):
-        self.process.terminate()
+        self._signal(signal.SIGTERM)
         assert self.process.wait(120) == 0, self._log.read_text()
 
 
@@ -135,7 +188,7 @@ def pods(image, stack, name, **own):
             env[each["name"]] = re.sub(
                 r"\$\((\w+)\)", lambda found, known=env: known[found[1]], value
             )
-        started.append(Container(image, stack, env | own))
+        started.append(Container(image, stack, env | own, f"{image.folder}/keys:/keys"))
     ports = {each["name"]: each["containerPort"] for each in spec["ports"]}
     for pod in started:
         pod.await_healthy()
@@ -147,15 +200,13 @@ def pods(image, stack, name, **own):
 
 
 @pytest.mark.long
-def test_the_image_serves_as_each_file_runs_it(need):
+def test_the_image_serves_in_a_clean_root_as_each_file_runs_it(need):
     if os.geteuid():
-        pytest.skip("it takes root to become the image's user")
+        pytest.skip("it takes root to enter the image's root as its user")
     need("etcd")
     with contextlib.ExitStack() as stack:
         root = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        root.chmod(0o755)
         image = Image(root)
-        shutil.rmtree(root / "src")  # The image's last stage lacks it.
         service = yaml.safe_load((DEPLOY / "compose.yml").read_text())["services"]["tailrace"]
         single = Container(image, stack, service["environment"])
         single.await_healthy()
@@ -164,10 +215,11 @@ def test_the_image_serves_as_each_file_runs_it(need):
         assert values(single.local("tcp://host:5570"), "t") == [b"hello"]
         with api.open("GET", "/static/console.js") as response:
             assert response.status == 200
+        assert run(*single.inside, "python", "-c", SURROUNDINGS) == "10001 True False\n"
         single.stop()
-        built, used = root / "opt/tailrace/kernels", single.folder / "tmp/kernels"
-        assert any(built.iterdir())
-        run("diff", "--recursive", built, used)  # Nothing was compiled again.
+        built = files_in(image.root / "opt/tailrace/kernels")
+        assert built
+        assert single.kernels() == built  # Nothing was compiled again.
 
         (keys := root / "keys").mkdir()
         cli("keys", "new", "broker", cwd=keys)
@@ -186,3 +238,4 @@ def test_the_image_serves_as_each_file_runs_it(need):
             assert values(started[-1].local("tcp://pod:5570"), "t", **own) == [name.encode()]
             for pod in started:
                 pod.stop()
+                assert pod.kernels() == built
