@@ -66,12 +66,12 @@ class MetadataCache:
     def owner(self, topic: str, partition: int) -> int:
         return owner_of(topic, partition, len(self.workers))
 
-    def describe(self, names: list[str] | None, rights: Rights | None) -> wire.Reply:
-        if names is None:
+    def describe(self, request: wire.GetMetadata, rights: Rights | None) -> wire.Reply:
+        if (names := request.topics) is None:
             names = [name for name in self.catalog.of_clients() if not rights or rights.sees(name)]
         try:
-            wanted = dict.fromkeys(names)
-            topics = [self._describe(self.catalog.topic(name)) for name in wanted]
+            wanted = map(self.catalog.topic, dict.fromkeys(names))
+            topics = [self._describe(topic, request.partitions) for topic in wanted]
         except TailraceError as error:
             return wire.Error.of(error)
         nodes: list[tuple[int, str | None]] = [(_THIS_NODE, None)]
@@ -79,12 +79,14 @@ class MetadataCache:
             nodes = [(node.id, node.url) for node in self.membership.live()]
         return wire.Metadata(self.catalog.version, nodes, topics)
 
-    def owners(self, topic: Topic) -> list[tuple[int, int]]:
-        """Return the node and the worker of each partition."""
+    def owners(self, topic: Topic, some: slice | None = None) -> list[tuple[int, int]]:
+        """Return the node and the worker of each partition, or of some."""
         if self.membership:
-            return self.membership.owners(topic)
+            owners = self.membership.owners(topic)
+            return owners[some] if some else owners
+        numbers = range(topic.partitions)[some or slice(None)]
         first, workers = self.owner(topic.name, 0), len(self.workers)
-        return [(_THIS_NODE, (first + n) % workers) for n in range(topic.partitions)]
+        return [(_THIS_NODE, (first + n) % workers) for n in numbers]
 
     def epochs_of(self, name: str) -> Callable[[int], int]:
         """Return a function that gives a partition's epoch, or 0 if it has none or that is unknown.
@@ -97,10 +99,19 @@ class MetadataCache:
         first, tables = self.owner(name, 0), self.leader_epochs
         return lambda number: tables[(first + number) % len(tables)].get(topic.id, number)
 
-    def _describe(self, topic: Topic) -> wire.TopicMetadata:
-        owners, settings = self.owners(topic), self.settings.settings_of(topic)
+    def _describe(self, topic: Topic, partitions: tuple[int, int] | None) -> wire.TopicMetadata:
+        first, last = partitions or (0, topic.partitions - 1)
+        first = min(first, topic.partitions - 1)
+        owners = self.owners(topic, slice(first, max(first, last) + 1))
+        settings = self.settings.settings_of(topic)
         return wire.TopicMetadata(
-            topic.name, topic.id, owners, msgspec.structs.asdict(settings), settings.batch_bytes
+            topic.name,
+            topic.id,
+            owners,
+            msgspec.structs.asdict(settings),
+            settings.batch_bytes,
+            skipped=first,
+            remaining=topic.partitions - first - len(owners),
         )
 
     def info(self, replies: list[Usage | wire.Error]) -> wire.Info:

@@ -97,7 +97,7 @@ class Routing(msgspec.Struct):
             for reply in reversed(creations):
                 if isinstance(reply, wire.Error) and reply.code != "topic_exists":
                     return reply
-            return self.metadata.describe(names, rights)
+            return self.metadata.describe(request, rights)
 
         names, rights, settings = request.topics, call.rights, self.metadata.settings
         call.merger = GatheringMerger(describe)

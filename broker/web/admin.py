@@ -32,9 +32,10 @@ class TopicList(Struct):
 
 async def list_topics(call: ApiCall) -> TopicList:
     """List the topics."""
-    topics = sorted((await call.admin.run(call.admin.metadata(None))).topics, key=lambda t: t.name)
+    metadata = await call.admin.run(call.admin.metadata(None, [0]))
+    topics = sorted(metadata.topics, key=lambda t: t.name)
     return TopicList(
-        [TopicSummary(t.name, len(t.owners), str(t.settings["cleanup_policy"])) for t in topics]
+        [TopicSummary(t.name, t.partition_count, str(t.settings["cleanup_policy"])) for t in topics]
     )
 
 
@@ -71,7 +72,7 @@ async def describe_topic(call: ApiCall) -> ShownTopic:
     view = await call.login.access.view(call.topic, range_of(call.query(TopicQuery).partition))
     known = view.metadata
     partitions = [log.describe(number) for number, log in view.logs.items()]
-    return ShownTopic(known.name, known.id, len(known.owners), partitions, known.settings)
+    return ShownTopic(known.name, known.id, known.partition_count, partitions, known.settings)
 
 
 class TopicChanges(Struct, forbid_unknown_fields=True):

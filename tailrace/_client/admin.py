@@ -52,9 +52,13 @@ class AdminCore(Core):
 
     # Look-ups
 
-    def metadata(self, topics: Iterable[str] | None) -> Script[wire.Metadata]:
+    def metadata(
+        self, topics: Iterable[str] | None, partitions: Sequence[int] = ()
+    ) -> Script[wire.Metadata]:
+        """With `partitions`, the reply may lack the owners of the other partitions."""
         names = None if topics is None else [arguments.topic_name(topic) for topic in topics]
-        return self.ask(wire.GetMetadata(names), wire.Metadata)
+        bounds = (min(partitions), max(partitions)) if partitions else None
+        return self.ask(wire.GetMetadata(names, partitions=bounds), wire.Metadata)
 
     def offsets(
         self, parts: Sequence[wire.Part], kind: _Kind = wire.GetOffsets
@@ -80,12 +84,14 @@ class AdminCore(Core):
     def _ask_owners(
         self, kind: _Kind, reply_type: type[Any], parts: dict[int, wire.Part], found: dict[int, Any]
     ) -> Script[TailraceError | None]:
-        metadata = yield from self.metadata({part.topic for part in parts.values()})
-        addresses = {topic.name: self.session.owners(metadata, topic) for topic in metadata.topics}
+        numbers = [part.partition for part in parts.values()]
+        metadata = yield from self.metadata({part.topic for part in parts.values()}, numbers)
+        addresses = {t.name: (t.skipped, self.session.owners(metadata, t)) for t in metadata.topics}
         by_node = defaultdict(list)
         for index, part in parts.items():
-            known = part.partition < len(addresses[part.topic])
-            by_node[addresses[part.topic][part.partition if known else 0].url].append(index)
+            skipped, owners = addresses[part.topic]
+            place = part.partition - skipped
+            by_node[owners[place if place < len(owners) else 0].url].append(index)
         error = None
         for url, indexes in by_node.items():
             for start in range(0, len(indexes), _PARTS_PER_REQUEST):

@@ -174,9 +174,11 @@ class ConsumerCore(Core):
 
     def _assign(self, start: Start) -> Script[None]:
         """Learn where the partitions are, and add a cursor at `start` for each new partition."""
-        pattern = self._options.pattern
+        pattern, named = self._options.pattern, self._options.wanted.values()
+        numbers = [number for each in named for number in each or ()] if all(named) else ()
         try:
-            metadata = yield from self._admin.metadata(None if pattern else self._options.wanted)
+            names = None if pattern else self._options.wanted
+            metadata = yield from self._admin.metadata(names, numbers)
         except errors.UnknownTopicError:
             metadata = yield from self._admin.metadata(None)
         ids = {topic.name: topic.id for topic in metadata.topics}
@@ -188,12 +190,12 @@ class ConsumerCore(Core):
             owners = self.session.owners(metadata, topic)
             wanted = self._options.wanted[topic.name]
             for number in range(len(owners)) if wanted is None else wanted:
-                if number >= len(owners):
+                if number >= topic.partition_count:
                     raise UnknownPartitionError(f"topic {topic.name!r} has no partition {number}")
                 cursor = self._cursors.get((topic.name, number))
                 if cursor is None:
                     added.append(cursor := Cursor(topic.name, topic.id, number))
-                addresses[cursor] = owners[number]
+                addresses[cursor] = owners[number - topic.skipped]
         yield from self._init_cursors(added, start)
         for cursor in added:  # Another task may have added it meanwhile.
             known = self._cursors.setdefault(cursor.key, cursor)

@@ -110,16 +110,25 @@ class Welcome(Reply, tag="welcome"):
 class GetMetadata(Request, tag="get_metadata"):
     topics: Annotated[list[Name], Meta(max_length=limits.MAX_TOPICS)] | None = None
     create: bool = False
+    partitions: tuple[Natural, Natural] | None = None
+    """The first and the last partition whose owners are wanted. An older broker gives all."""
 
 
-class TopicMetadata(Struct):
+class TopicMetadata(Struct, omit_defaults=True):
     name: str
     id: int
     owners: list[tuple[int, int]]
-    """The node and the worker of each partition."""
+    """The node and the worker of each partition from `skipped` on. There is at least one."""
     settings: dict[str, values.SettingValue]
     batch_bytes: int
     """A batch of several records should be no larger, uncompressed."""
+    skipped: int = 0
+    remaining: int = 0
+    """How many partitions come before those of `owners`, and how many after them."""
+
+    @property
+    def partition_count(self) -> int:
+        return self.skipped + len(self.owners) + self.remaining
 
 
 class Metadata(Reply, tag="metadata"):

@@ -226,9 +226,10 @@ class Session:
         return (self._resumed_at if was_paused else since) + timeout
 
     def owners(self, metadata: wire.Metadata, topic: wire.TopicMetadata) -> list[WorkerAddress]:
-        """Return the address of each partition's owner."""
+        """Return the address of each partition's owner, from partition `topic.skipped` on."""
         urls = {node: url or self.url for node, url in metadata.nodes}
-        return [WorkerAddress(urls[node], worker) for node, worker in topic.owners]
+        addresses = {each: WorkerAddress(urls[each[0]], each[1]) for each in set(topic.owners)}
+        return list(map(addresses.__getitem__, topic.owners))
 
     def reach(self, url: str) -> bool:
         """Return whether the node answers, and start connecting to it if it is new."""

@@ -90,6 +90,20 @@ def test_one_request_carries_partitions_of_several_workers(raw, topic):
     }
 
 
+def test_metadata_gives_the_owners_of_the_partitions_that_are_asked_for(raw, topic):
+    def asked(partitions):
+        (found,) = raw.call("get_metadata", topics=[topic], partitions=partitions)["topics"]
+        return found.get("skipped", 0), found["owners"], found.get("remaining", 0)
+
+    raw.call("create_topic", topic=topic, partitions=5)
+    skipped, owners, remaining = asked(None)
+    assert (skipped, len(owners), remaining) == (0, 5, 0)
+    assert asked([1, 2]) == (1, owners[1:3], 2)
+    assert asked([3, 2**63 - 1]) == (3, owners[3:], 0)
+    assert asked([9, 9]) == (4, owners[4:], 0)
+    assert asked([2, 0]) == (2, owners[2:3], 2)
+
+
 def test_a_fetch_over_several_workers_answers_when_any_has_data_even_if_another_hangs():
     with tailrace.EmbeddedBroker(workers=2) as broker, Raw(broker.url) as raw:
         raw.call("create_topic", topic="t", partitions=2)
