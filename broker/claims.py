@@ -20,7 +20,7 @@ from tailrace.broker.backup import layout as backups
 from tailrace.broker.locks import DirectoryLock, lock_name
 from tailrace.workers import catalog, catalog_guard, clock, durable, topic_rules
 from tailrace.workers.api.data_directory import DataDirectory
-from tailrace.workers.api.setting_kinds import split_address
+from tailrace.workers.api.setting_kinds import local_url, split_address
 from tailrace.workers.api.settings import BrokerSettings
 from tailrace.workers.tier.local_manifests import LocalManifests, ReadOnly
 from tailrace.workers.wal.replay import replay
@@ -136,8 +136,7 @@ def claim_port(setting: str, address: str) -> socket.socket:
 
 def address_in_use(url: str) -> StartupError:
     try:
-        local = url.replace("//*:", "//127.0.0.1:").replace("//0.0.0.0:", "//127.0.0.1:")
-        with contextlib.closing(ThreadDriver(Core(session := Session(local)))) as driver:
+        with contextlib.closing(ThreadDriver(Core(session := Session(local_url(url))))) as driver:
             other = driver.run(session.ask(wire.GetInfo(), wire.Info, 3)).broker
     except errors.AuthenticationError:
         return StartupError(f"{url} is in use by another broker, or another program with keys")

@@ -23,6 +23,7 @@ from tailrace.broker.web.tails import Feeds
 from tailrace.broker.web.taking import JobSource
 from tailrace.ringbuf import libc
 from tailrace.workers.api.keyring import Keyring
+from tailrace.workers.api.setting_kinds import local_url
 from tailrace.workers.api.settings import BrokerSettings
 
 _MAX_KNOWN = 4096
@@ -38,8 +39,7 @@ class Account:
         self._files = [_key_file(each) for each in keys or ()]
         paths = [f"/proc/self/fd/{each}" for each in self._files]
         files = KeyFiles(key_file=paths[0], broker_key_file=paths[1]) if keys else KeyFiles()
-        url = settings.listen.replace("//*:", "//127.0.0.1:").replace("//0.0.0.0:", "//127.0.0.1:")
-        target = Target(url.replace("//[::]:", "//[::1]:"), files)
+        target = Target(local_url(settings.listen), files)
         self.access = Access(target)
         self.admin = self.access.admin
         self.producer = aio.Producer(target.url, delivery_timeout=limits.BROKER_SECONDS, **files)

@@ -57,13 +57,6 @@ class JobId(NamedTuple):
         return cls(*numbers)
 
 
-class _KnownQueue(NamedTuple):
-    info: wire.QueueInfo
-    owners: list[tuple[str, int]]
-    """The node of each worker that has some of the topic, and one of its partitions."""
-    topic_id: int
-
-
 class JobSource:
     def __init__(self, access: Access) -> None:
         self._admin = access.admin
@@ -77,27 +70,6 @@ class JobSource:
     def close(self) -> None:
         self._is_closed = True
         self._watcher.disconnect()
-
-    async def _find(self, topic: str, group: str, declare: wire.DeclareQueue | None) -> _KnownQueue:
-        admin = self._admin
-        metadata = await admin.run(
-            admin.ask(wire.GetMetadata([topic], create=bool(declare)), wire.Metadata)
-        )
-        (known,) = metadata.topics
-        for may_declare in (True, False):
-            listed = (await admin.run(admin.ask(wire.ListQueues(topic), wire.Queues))).found
-            info = next((each for each in listed if each.group == group), None)
-            if declare and may_declare and not (info and info.order_by_key >= declare.order_by_key):
-                tps = [(topic, number, known.id) for number in range(len(known.owners))]
-                starts = await admin.run(admin.resolve(tps, "earliest", "read_committed"))
-                declare.starts = [start.part(tp) for tp, start in zip(tps, starts, strict=True)]
-                await admin.run(admin.ask(declare, wire.Done))
-            elif info:
-                owners = {each: n for n, each in enumerate(admin.session.owners(metadata, known))}
-                return _KnownQueue(info, [(each.url, n) for each, n in owners.items()], known.id)
-        raise errors.UnknownQueueError(
-            f"topic {topic!r} has no queue {group!r} that this client may see"
-        )
 
     def _next_member(self, queue: wire.QueueInfo, *terms: int) -> wire.QueueMember:
         """A queue keeps one lease and one number of attempts for a member, so its id has both."""
@@ -116,10 +88,14 @@ class JobSource:
         """Return jobs or gaps from the first worker that has some, or none after `seconds`."""
         ends_at = time.monotonic() + seconds
         while True:
-            queue = await self._find(declare.topic, declare.group, declare)
-            member = self._next_member(info := queue.info, lease_ms, max_attempts)
-            turn, must_wait = secrets.randbelow(len(queue.owners)), True
-            for url, partition in queue.owners[turn:] + queue.owners[:turn]:
+            info, metadata = await self._admin.run(self._admin.open_queue(declare, "earliest"))
+            addresses = self._admin.session.owners(metadata, metadata.topics[0])
+            # Each worker that has some of the topic is asked through one of its partitions.
+            one_each = {address: number for number, address in enumerate(addresses)}
+            owners = [(address.url, number) for address, number in one_each.items()]
+            member = self._next_member(info, lease_ms, max_attempts)
+            turn, must_wait = secrets.randbelow(len(owners)), True
+            for url, partition in owners[turn:] + owners[:turn]:
                 request = wire.Take(info.topic, partition, member, max_jobs)
                 reply, payloads = await self._admin.run(
                     self._admin.session.ask_for_payloads(
@@ -131,7 +107,7 @@ class JobSource:
                 if reply.report:  # The members are from before a restart, and would never report.
                     self._seed, must_wait = secrets.randbits(60), False
             if must_wait and (left := ends_at - time.monotonic()) > 0 and not self._is_closed:
-                watches = [self._watch(member, info.topic, *owner) for owner in queue.owners]
+                watches = [self._watch(member, info.topic, *owner) for owner in owners]
                 await asyncio.wait(
                     [*watches, has_left], timeout=left, return_when=asyncio.FIRST_COMPLETED
                 )
@@ -165,12 +141,13 @@ class JobSource:
         add: Callable[[wire.SettlePart, JobId], None],
     ) -> None:
         """Settle what can be, and then raise if any job is another's by now."""
-        queue, admin = await self._find(topic, group, None), self._admin
+        admin = self._admin
+        queue, (first, *_) = await admin.run(admin.find_queue(topic, group))
         by_holder = defaultdict[tuple[int, ...], dict[int, wire.SettlePart]](dict)
         for lease in leases:
-            if lease.queue_id != queue.info.id:
+            if lease.queue_id != queue.id:
                 raise errors.LeaseLostError(f"job {lease} is of another queue, or of a deleted one")
-            blank = wire.SettlePart(topic, lease.partition, queue.topic_id)
+            blank = wire.SettlePart(topic, lease.partition, first.topic_id)
             add(by_holder[lease[1:4]].setdefault(lease.partition, blank), lease)
 
         async def send(
@@ -178,12 +155,7 @@ class JobSource:
         ) -> Iterator[tuple[wire.SettlePart, wire.SettledPart]]:
             (member_id, lease_ms, max_attempts), parts = holder, list(by_holder[holder].values())
             member = wire.QueueMember(
-                group,
-                queue.info.id,
-                queue.info.dead_letter,
-                member_id,
-                lease_ms,
-                max(1, max_attempts),
+                group, queue.id, queue.dead_letter, member_id, lease_ms, max(1, max_attempts)
             )
             async with self._settling:
                 settle = functools.partial(wire.Settle, member=member)

@@ -1,8 +1,10 @@
 """The scripts behind `Admin`'s calls on queues."""
 
+from msgspec.structs import replace
+
 from tailrace._client.admin import AdminCore
 from tailrace._protocol import arguments, errors, wire
-from tailrace._protocol.values import QueueDescription
+from tailrace._protocol.values import QueueDescription, Start
 from tailrace._transport.session import Script
 
 
@@ -12,15 +14,40 @@ class QueueAdminCore(AdminCore):
         reply = yield from self.ask(wire.ListQueues(), wire.Queues)
         return sorted((each.topic, each.group) for each in reply.found)
 
+    def _look_up(self, topic: str, group: str) -> Script[wire.QueueInfo | None]:
+        reply = yield from self.ask(wire.ListQueues(topic), wire.Queues)
+        return next((each for each in reply.found if each.group == group), None)
+
     def find_queue(self, topic: str, group: str) -> Script[tuple[wire.QueueInfo, list[wire.Part]]]:
         arguments.label("group", group)
         (known,) = (yield from self.metadata([topic])).topics
-        for queue in (yield from self.ask(wire.ListQueues(topic), wire.Queues)).found:
-            if queue.group == group:
-                return queue, [wire.Part(topic, n, known.id) for n in range(len(known.owners))]
+        if queue := (yield from self._look_up(topic, group)):
+            return queue, [wire.Part(topic, n, known.id) for n in range(len(known.owners))]
         raise errors.UnknownQueueError(
             f"topic {topic!r} has no queue {group!r} that this client may see"
         )
+
+    def open_queue(
+        self, wanted: wire.DeclareQueue, start: Start
+    ) -> Script[tuple[wire.QueueInfo, wire.Metadata]]:
+        """Create or change the queue as needed. Return it, and the metadata of its topic."""
+        topic, failures, deadline = wanted.topic, 0, self.session.clock() + self.timeout
+        while True:
+            metadata = yield from self.ask(wire.GetMetadata([topic], create=True), wire.Metadata)
+            queue = yield from self._look_up(topic, wanted.group)
+            has_order = queue and queue.order_by_key >= wanted.order_by_key
+            if queue and has_order and wanted.dead_letter in (None, queue.dead_letter):
+                return queue, metadata
+            if failures:  # Another node's catalog is behind, or another client wants otherwise.
+                error = errors.BrokerUnavailableError("the queue keeps changing as it is opened")
+                yield from self.session.back_off(error, failures, deadline)
+            failures, declare = failures + 1, replace(wanted)
+            if queue is None:
+                (known,) = metadata.topics
+                tps = [(topic, number, known.id) for number in range(len(known.owners))]
+                starts = yield from self.resolve(tps, start, "read_committed")
+                declare.starts = [each.part(tp) for tp, each in zip(tps, starts, strict=True)]
+            yield from self.ask(declare, wire.Done)
 
     def describe_queue(self, topic: str, group: str) -> Script[QueueDescription]:
         """Return how many of the queue's jobs are ready, delayed, in flight and dead."""

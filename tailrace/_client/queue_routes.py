@@ -6,8 +6,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from tailrace._client.admin import AdminCore
 from tailrace._client.jobs import BaseJob, QueueOptions
+from tailrace._client.queue_admin import QueueAdminCore
 from tailrace._protocol import errors, wire
 from tailrace._protocol.errors import TailraceError
 from tailrace._protocol.retries import backoff_seconds, random_id
@@ -80,27 +80,11 @@ class QueueRoutes:
         return self._sequence
 
     def open(self) -> Script[None]:
-        options, session = self._options, self._session
-        admin, topic, failures = AdminCore(session, options.timeout), options.topic, 0
-        deadline = session.clock() + options.timeout
-        while True:
-            metadata = yield from admin.ask(wire.GetMetadata([topic], create=True), wire.Metadata)
-            queue = self._find((yield from admin.ask(wire.ListQueues(topic), wire.Queues)))
-            has_order = queue and queue.order_by_key >= options.order_by_key
-            if queue and has_order and options.dead_letter in (None, queue.dead_letter):
-                break
-            if failures:  # Another node's catalog is behind, or another client wants otherwise.
-                error = errors.BrokerUnavailableError("the queue keeps changing as it is opened")
-                yield from session.back_off(error, failures, deadline)
-            failures += 1
-            declare = wire.DeclareQueue(topic, options.group, options.dead_letter)
-            declare.order_by_key = options.order_by_key
-            if queue is None:
-                (known,) = metadata.topics
-                tps = [(topic, number, known.id) for number in range(len(known.owners))]
-                starts = yield from admin.resolve(tps, options.start, "read_committed")
-                declare.starts = [start.part(tp) for tp, start in zip(tps, starts, strict=True)]
-            yield from admin.ask(declare, wire.Done)
+        options = self._options
+        wanted = wire.DeclareQueue(options.topic, options.group, options.dead_letter)
+        wanted.order_by_key = options.order_by_key
+        admin = QueueAdminCore(self._session, options.timeout)
+        queue, metadata = yield from admin.open_queue(wanted, options.start)
         limits = options.lease_ms, options.max_attempts
         self.member = wire.QueueMember(
             queue.group, queue.id, queue.dead_letter, random_id(), *limits
@@ -108,9 +92,6 @@ class QueueRoutes:
         self.topic_id = metadata.topics[0].id
         self._adopt(metadata)
         self.catalog_version = max(self.catalog_version, queue.id)
-
-    def _find(self, reply: wire.Queues) -> wire.QueueInfo | None:
-        return next((each for each in reply.found if each.group == self._options.group), None)
 
     def _adopt(self, metadata: wire.Metadata) -> None:
         known = {owner.address: owner for owner in self.owners}
@@ -163,7 +144,7 @@ class QueueRoutes:
         if not (isinstance(reply, wire.Queues) and self._session.reach(url)):
             self._on_metadata(reply, None)
             return
-        queue = self._find(reply)
+        queue = next((each for each in reply.found if each.group == self._options.group), None)
         if queue and queue.id == self.member.queue_id:  # Otherwise its workers say what is wrong.
             self.member = replace(self.member, dead_letter=queue.dead_letter)
         self._session.send(url, wire.GetMetadata([self._options.topic]), (), self._on_metadata)

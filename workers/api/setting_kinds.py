@@ -143,6 +143,13 @@ def split_address(address: str) -> tuple[str, int]:
     return host.strip("[]"), int(port)
 
 
+def local_url(url: str) -> str:
+    """Return the URL by which this host reaches a broker that listens on `url`."""
+    for wildcard, loopback in ("*", "127.0.0.1"), ("0.0.0.0", "127.0.0.1"), ("[::]", "[::1]"):
+        url = url.replace(f"tcp://{wildcard}:", f"tcp://{loopback}:")
+    return url
+
+
 def host_and_port(raw: object) -> str:
     match = _ADDRESS.fullmatch(str(raw).strip().lower())
     if not match or split_address(match[0])[1] > 65_535:
