@@ -2,7 +2,8 @@
 
 from tailrace._protocol.limits import KIB, MAX_RECORD_BYTES, MIB
 
-MAX_CONNECTIONS = 4096
+MAX_CONNECTIONS, MAX_REFUSED = 4096, 256
+"""So many further connections get an error for an answer, and any others are closed at once."""
 MAX_HEAD_BYTES = 512 * KIB
 """This has room for a cursor in the widest topic."""
 MAX_BODY_BYTES = MAX_RECORD_BYTES

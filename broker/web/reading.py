@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import heapq
 import sys
 import time
 from collections import deque
@@ -20,7 +21,7 @@ from tailrace._protocol.limits import MIB
 from tailrace._protocol.records.columns import read_columns
 from tailrace._protocol.records.compression import Inflater
 from tailrace._tools import FetchedSpan, FetchPosition, LoopAdmin, Positions, SpanReader, Target
-from tailrace.broker.matching import matching_rows, records_at
+from tailrace.broker.matching import Integers, matching_rows, records_at
 from tailrace.broker.web import limits
 
 START = FetchPosition(0)
@@ -43,11 +44,11 @@ class Piece(NamedTuple):
     end: FetchPosition
 
     def records(self, wanted: Filter, most: int = sys.maxsize) -> list[Record]:
-        """Return the first matches, or with a negative `most` the last."""
+        """Return the first matches."""
         if isinstance(batch := self.content, Gap):
             return []
         rows = matching_rows(batch, sys.maxsize, *wanted)
-        return records_at(batch, rows[:most] if most > 0 else rows[most:]) if len(rows) else []
+        return records_at(batch, rows[:most]) if len(rows) else []
 
 
 def pieces_of(topic: str, span: FetchedSpan) -> Iterator[Piece]:
@@ -100,8 +101,8 @@ class Access:
 
     async def view(self, topic: str, partitions: range | None) -> TopicView:
         admin = self.admin
-        (known,) = (await admin.run(admin.metadata([topic]))).topics
-        numbers = range(len(known.owners))
+        (known,) = (await admin.run(admin.metadata([topic], [0]))).topics
+        numbers = range(known.partition_count)
         if partitions and partitions.start not in numbers:
             raise UnknownPartitionError(f"topic {topic!r} has no partition {partitions.start}")
         numbers = numbers[partitions.start : partitions.stop] if partitions else numbers
@@ -198,21 +199,28 @@ class Access:
             starts = {each.number: view.at(each.number, each.stop) for each in open_tails}
             async with self._reading(view, starts) as reader:
                 ends_at = time.monotonic() + limits.SCAN_SECONDS
+                empty = {each.number: each for each in open_tails}
+                ready: list[tuple[float, int, _BackwardScan]] = []  # A heap, with the newest first.
                 while limit and room > 0:
-                    empty = {t.number: t for t in open_tails if t.has_unread and not t.found}
+                    for scan in list(empty.values()):
+                        if scan.has_found:
+                            heapq.heappush(ready, (-scan.newest_ms(), scan.number, scan))
+                        if scan.has_found or not scan.has_unread:
+                            del empty[scan.number]
                     if empty and time.monotonic() < ends_at:
                         await _read_further(
                             reader, view, empty, wanted, limit, room // len(open_tails)
                         )
                         continue
-                    if not (ready := [each for each in open_tails if each.found]):
+                    if not ready:
                         break
-                    event = max(ready, key=_BackwardScan.newest_ms).found.pop()
-                    events.append((event, START))
+                    _, number, scan = heapq.heappop(ready)
+                    empty[number] = scan
+                    events.append((event := scan.pop(), START))
                     if isinstance(event, Record):
                         limit, room = limit - 1, room - size_of(event)
         positions = {each.number: view.at(each.number, each.unshown_below) for each in tails}
-        return RecordPage(events, positions, any(each.found or each.has_unread for each in tails))
+        return RecordPage(events, positions, any(t.has_found or t.has_unread for t in tails))
 
 
 def _is_behind(positions: Positions, ends: Positions) -> bool:
@@ -224,8 +232,10 @@ class _BackwardScan:
 
     def __init__(self, view: TopicView, number: int, stop: int) -> None:
         self.number, self.stop = number, min(stop, view.logs[number].stable_offset)
-        self.found: deque[Record | Gap] = deque()
+        self._found: deque[Record | Gap] = deque()
         """What has been read from `stop` on and is not shown yet, oldest first."""
+        self._undecoded: tuple[RecordBatch, Integers] | None = None
+        """Stands for `_found` until one of its rows is shown. In a wide topic, most never are."""
         self._view, self._width, self._size_bytes = view, 0, 0
 
     @property
@@ -233,15 +243,32 @@ class _BackwardScan:
         return self.stop > self._view.logs[self.number].start_offset
 
     @property
+    def has_found(self) -> bool:
+        return bool(self._undecoded or self._found)
+
+    @property
     def unshown_below(self) -> int:
-        if not self.found:
-            return self.stop
-        newest = self.found[-1]
-        return 1 + (newest.last_offset if isinstance(newest, Gap) else newest.offset)
+        if self._undecoded:
+            batch, rows = self._undecoded
+            return 1 + int(batch.offsets[rows[-1]])
+        return _offset_after(self._found[-1]) if self._found else self.stop
 
     def newest_ms(self) -> float:
-        newest = self.found[-1]
+        if self._undecoded:
+            batch, rows = self._undecoded
+            return int(batch.timestamps_ms[rows[-1]])
+        newest = self._found[-1]
         return float("inf") if isinstance(newest, Gap) else newest.timestamp_ms
+
+    def pop(self) -> Record | Gap:
+        self._decode()
+        return self._found.pop()
+
+    def _decode(self) -> None:
+        if self._undecoded:
+            records, self._undecoded = records_at(*self._undecoded), None
+            self._found += records
+            self._size_bytes += sum(map(size_of, records))
 
     def widen(self, least: int, room_bytes: int) -> None:
         """Move `stop` back by the next stretch, which is then to be read."""
@@ -252,15 +279,21 @@ class _BackwardScan:
 
     def add(self, piece: Piece, wanted: Filter, most: int, room_bytes: int) -> None:
         """Keep the last matches of the stretch: at least one, and at most `most`."""
-        found = self.found
-        if isinstance(piece.content, Gap):
-            found.append(piece.content)
-        found += (records := piece.records(wanted, -most - 1))
-        self._size_bytes += sum(map(size_of, records))
+        self._decode()
+        found, content = self._found, piece.content
+        if isinstance(content, Gap):
+            found.append(content)
+        elif len(rows := matching_rows(content, sys.maxsize, *wanted)):
+            self._undecoded = content, rows[-most - 1 :]
+            if found or len(rows) > most or len(content.data) > room_bytes:
+                self._decode()
         while len(found) > most or (len(found) > 1 and self._size_bytes > room_bytes):
-            dropped = found.popleft()
-            self.stop = 1 + (dropped.last_offset if isinstance(dropped, Gap) else dropped.offset)
+            self.stop = _offset_after(dropped := found.popleft())
             self._size_bytes -= 0 if isinstance(dropped, Gap) else size_of(dropped)
+
+
+def _offset_after(event: Record | Gap) -> int:
+    return 1 + (event.last_offset if isinstance(event, Gap) else event.offset)
 
 
 async def _read_further(

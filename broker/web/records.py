@@ -25,6 +25,7 @@ from tailrace.broker.text_encoding import refuse_wide_text
 from tailrace.broker.web import cursors, limits
 from tailrace.broker.web.call import ApiCall, bytes_of
 from tailrace.broker.web.failures import RefusalError
+from tailrace.broker.web.outlet import Outlet
 from tailrace.broker.web.reading import Filter, RecordPage, TopicView
 from tailrace.broker.web.shapes import ShownRecord, shown
 from tailrace.broker.web.tails import LiveTail
@@ -78,7 +79,7 @@ def _lines_of(body: bytes) -> list[RecordLine]:
 
 
 async def _send_lines(call: ApiCall, body: bytes, query: SendQuery) -> Ack:
-    if body.count(b"\n") > limits.MAX_LINES:
+    if max(body.count(b"\n"), body.count(b"\r")) > limits.MAX_LINES:
         raise RefusalError("body_too_large", f"a body has at most {limits.MAX_LINES:,} lines")
     # Decoded lines take many times their size, so large bodies take turns.
     async with _large_bodies if len(body) > MIB else contextlib.nullcontext():
@@ -246,7 +247,8 @@ async def read(call: ApiCall) -> ShownPage | Response:
         query.start = headers.get("last-event-id") or query.start
         starts = await _starts(call, view, query, wanted, "earliest")
         await access.check_readable(view)
-        tail = LiveTail(view, partitions or range(MAX_PARTITIONS), starts, wanted, query.pretty)
+        numbers, outlet = partitions or range(MAX_PARTITIONS), Outlet(call.request.scope)
+        tail = LiveTail(view, numbers, starts, wanted, query.pretty, outlet)
         writes = tail.stream(
             call.login.feeds, await access.view(call.topic, None) if partitions else view
         )

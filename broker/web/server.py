@@ -10,12 +10,15 @@ from collections.abc import Iterator
 from typing import Any
 
 import uvicorn
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from tailrace._protocol.errors import InvalidSettingError
+from tailrace._protocol.errors import InvalidSettingError, OverloadedError
 from tailrace.broker.front import tls
 from tailrace.broker.web import limits
 from tailrace.broker.web.app import make_app
+from tailrace.broker.web.call import json_response
+from tailrace.broker.web.failures import failure_of
 from tailrace.broker.web.logins import Logins
 from tailrace.workers.api.board import PULSE_SECONDS, Board, front_slot
 from tailrace.workers.api.control import Config, ControlSocket, KeyUpdate, Ready, finish_loading
@@ -23,17 +26,40 @@ from tailrace.workers.api.keyring import Keyring
 from tailrace.workers.api.reports import FrontReport
 from tailrace.workers.api.settings import MAX_GATEWAYS
 
-_DRAIN_SECONDS = 5
+_DRAIN_SECONDS, _TICKS_PER_SECOND = 5, 10
 _log = logging.getLogger(__name__)
 
 
+async def _refuse(scope: Scope, receive: Receive, send: Send) -> None:
+    error = OverloadedError(f"a server has at most {limits.MAX_CONNECTIONS:,} connections")
+    status, failure = failure_of(error)
+    response = json_response(failure, status)
+    response.headers["connection"] = "close"
+    await response(scope, receive, send)
+
+
+class _HttpConnection(H11Protocol):
+    """Parses with h11, since the other parser puts no limit on a request's head.
+
+    uvicorn's own limit on connections would also refuse the requests of those that came first.
+    """
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self.app_state = {"transport": transport}  # For `Outlet`.
+        if (excess := len(self.connections) - limits.MAX_CONNECTIONS) > limits.MAX_REFUSED:
+            transport.abort()
+        elif excess > 0:
+            self.app = _refuse
+
+
 class HttpServer(uvicorn.Server):
-    """Parses with h11, since the other parser puts no limit on a request's head."""
+    """Holds its connections to the limits on their number, their heads and their time."""
 
     def __init__(self, app: ASGIApp) -> None:
         config = uvicorn.Config(
             app,
-            http="h11",
+            http=_HttpConnection,
             ws="none",
             lifespan="off",
             log_config=None,
@@ -42,7 +68,6 @@ class HttpServer(uvicorn.Server):
             proxy_headers=False,
             server_header=False,
             backlog=socket.SOMAXCONN,
-            limit_concurrency=limits.MAX_CONNECTIONS,
             timeout_keep_alive=limits.STUCK_SECONDS,
             timeout_graceful_shutdown=_DRAIN_SECONDS,
             h11_max_incomplete_event_size=limits.MAX_HEAD_BYTES,
@@ -56,7 +81,20 @@ class HttpServer(uvicorn.Server):
         """Leave Ctrl-C to the supervisor, which stops its children in order."""
         yield
 
-    def drop_stuck(self) -> None:
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        for listener in sockets or ():
+            # Connections inherit this, so the kernel closes one whose client has stopped reading.
+            stuck_ms = round(limits.STUCK_SECONDS * 1000)
+            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, stuck_ms)
+            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        await super().startup(sockets)
+
+    async def on_tick(self, counter: int) -> bool:
+        if counter % _TICKS_PER_SECOND == 0:
+            self._drop_stuck()
+        return await super().on_tick(counter)
+
+    def _drop_stuck(self) -> None:
         """Close the connections that take too long over a request's head. uvicorn never would."""
         now, connections = time.monotonic(), list[Any](self.server_state.connections)
         idle = ((c, c.cycle) for c in connections if not c.cycle or c.cycle.response_complete)
@@ -96,23 +134,16 @@ async def serve(control: ControlSocket, config: Config) -> None:
         board, slot = Board(config.board), front_slot(1 + MAX_GATEWAYS, settings.workers)
         board.beat(slot)
         board.post(slot, FrontReport(time.monotonic(), time.process_time()))
-        server.drop_stuck()
 
     settings, loop = config.settings, asyncio.get_running_loop()
     logins = Logins(settings, control.receive_keyring(settings))
     server = HttpServer(make_app(settings, logins))
     server.config.ssl = context = tls.load_context(settings, "http")
-    listener = socket.socket(fileno=config.listening_socket)
-    # Connections inherit this, so the kernel closes one whose client has stopped reading.
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, limits.STUCK_SECONDS * 1000)
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     loop.add_signal_handler(signal.SIGTERM, stop)
     loop.add_signal_handler(signal.SIGHUP, reload_certificate)
     loop.add_reader(control.fileno(), on_control)
     finish_loading()
     control.send(Ready())
     pulse()
-    await server.serve([listener])
+    await server.serve([socket.socket(fileno=config.listening_socket)])
     await logins.close()
-    loop.remove_signal_handler(signal.SIGHUP)
-    signal.signal(signal.SIGHUP, signal.SIG_IGN)

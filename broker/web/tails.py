@@ -1,11 +1,15 @@
-"""Live tails, as server-sent events. All tails of a topic share one reader of its end."""
+"""Live tails, as server-sent events. All tails of a topic share one reader of its end.
+
+A tail that has caught up sleeps, and the feed writes small pieces straight to its connection. To
+wake its task and pass through the server's layers would take several times as long as the write.
+"""
 
 import asyncio
 import contextlib
 import itertools
 import logging
 from collections import deque
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, Callable, Iterator
 
 import msgspec
 
@@ -20,12 +24,15 @@ from tailrace._protocol.retries import backoff_seconds
 from tailrace._tools import FetchPosition, Positions
 from tailrace.broker.web import cursors, limits
 from tailrace.broker.web.failures import failure_of
+from tailrace.broker.web.outlet import Outlet
 from tailrace.broker.web.reading import START, Access, Filter, Piece, TopicView, pieces_of
 from tailrace.broker.web.shapes import shown
 
 _KEEP_ALIVE_SECONDS = 15.0
 _CATCH_UP_RECORDS, _WRITE_BYTES = 1000, 64 * 1024
 _PIECE_OVERHEAD_BYTES = 1024
+_SMALL_BYTES, _SMALL_RECORDS = 16 * 1024, 32
+"""The limits for a piece that is written without regard to how fast the client reads."""
 _ID_ON_EACH_PARTITIONS = 64
 """In a wider topic only the last event of a write has an id, since a cursor is long."""
 _RETRY_SECONDS = 0.5
@@ -49,6 +56,11 @@ class _FedPiece:
         self.size_bytes = _PIECE_OVERHEAD_BYTES + (
             0 if isinstance(content, Gap) else len(content.data)
         )
+        self.is_small = isinstance(content, Gap) or (
+            self.size_bytes <= _SMALL_BYTES and len(content.offsets) <= _SMALL_RECORDS
+        )
+        self.last_write: tuple[object, bytes] = None, b""
+        """What was last made of it, and for a tail in which state. Most are in the same."""
         self._plain: list[_Event] | None = None
 
     def events(self, wanted: Filter, pretty: bool) -> list[_Event]:
@@ -74,7 +86,7 @@ class _LiveFeed:
         self.error: TailraceError | None = None
         self._pieces: deque[_FedPiece] = deque()
         self._size_bytes = 0
-        self._news = asyncio.Event()
+        self._waiting: dict[asyncio.Future[None], Callable[[_FedPiece], bool]] = {}
         self._timer = asyncio.get_running_loop().call_later(_KEEP_ALIVE_SECONDS, self._keep_alive)
         self._task = asyncio.create_task(self._follow(access, view))
         self._task.add_done_callback(self._on_done)
@@ -85,8 +97,9 @@ class _LiveFeed:
             self.end(InternalError("the broker's log has the cause"))
 
     def _wake(self) -> None:
-        self._news.set()
-        self._news = asyncio.Event()
+        for woken in self._waiting:
+            if not woken.done():
+                woken.set_result(None)
 
     def _keep_alive(self) -> None:
         self._timer = asyncio.get_running_loop().call_later(_KEEP_ALIVE_SECONDS, self._keep_alive)
@@ -106,8 +119,8 @@ class _LiveFeed:
                 await reader.run(reader.open())
                 while span := await reader.run(reader.next_span()):
                     for piece in pieces_of(view.name, span):
-                        self._add(_FedPiece(piece))
-                    self._wake()
+                        self._add(fed := _FedPiece(piece))
+                        self._hand_out(fed)
                     await asyncio.sleep(0)
             except TailraceError as error:
                 if not error.retriable:
@@ -123,14 +136,25 @@ class _LiveFeed:
         while self._size_bytes > limits.FEED_BYTES and len(self._pieces) > 1:
             self._size_bytes -= self._pieces.popleft().size_bytes
 
+    def _hand_out(self, fed: _FedPiece) -> None:
+        for woken, pass_on in self._waiting.items():
+            if not (woken.done() or (fed.is_small and pass_on(fed))):
+                woken.set_result(None)
+        fed.last_write = None, b""
+
     def piece(self, number: int) -> _FedPiece | None:
         """Return None if the piece is no longer kept."""
         return (
             self._pieces[number - self.count] if self.count - number <= len(self._pieces) else None
         )
 
-    async def wait(self) -> None:
-        await self._news.wait()
+    async def wait(self, pass_on: Callable[[_FedPiece], bool]) -> None:
+        """Wait for a piece that is large or that `pass_on` declines, or for the next keep-alive."""
+        self._waiting[woken := asyncio.get_running_loop().create_future()] = pass_on
+        try:
+            await woken
+        finally:
+            del self._waiting[woken]
 
 
 class Feeds:
@@ -180,10 +204,18 @@ class LiveTail:
     """One client's stream. While it is behind the feed, it reads pages of its own."""
 
     def __init__(
-        self, view: TopicView, partitions: range, positions: Positions, wanted: Filter, pretty: bool
+        self,
+        view: TopicView,
+        partitions: range,
+        positions: Positions,
+        wanted: Filter,
+        pretty: bool,
+        outlet: Outlet,
     ) -> None:
         self._view, self._partitions, self._positions = view, partitions, positions
-        self._wanted, self._pretty = wanted, pretty
+        self._wanted, self._pretty, self._outlet = wanted, pretty, outlet
+        self._number = 0
+        """The number of the feed's piece that is next."""
 
     def _id(self) -> bytes:
         return b"id: %b\n" % cursors.encode(self._view.id, self._positions).encode()
@@ -205,13 +237,11 @@ class LiveTail:
             yield b"retry: 1000\n%b\n" % self._id()
             try:
                 while not feed.has_ended:
-                    number, ends = (
-                        feed.count,
-                        {n: at for n, at in feed.positions.items() if n in self._partitions},
-                    )
+                    self._number = feed.count
+                    ends = {n: at for n, at in feed.positions.items() if n in self._partitions}
                     async for write in self._catch_up(feeds.access, feed, ends):
                         yield write
-                    async for write in self._keep_up(feed, number):
+                    async for write in self._keep_up(feed):
                         yield write
                 error = feed.error
             except TailraceError as failure:
@@ -240,20 +270,42 @@ class LiveTail:
             if not page.more:
                 return
 
-    async def _keep_up(self, feed: _LiveFeed, number: int) -> AsyncGenerator[bytes]:
-        """Pass on the feed's pieces from that one on, until the next is no longer kept."""
+    async def _keep_up(self, feed: _LiveFeed) -> AsyncGenerator[bytes]:
+        """Pass on the feed's pieces, until the next is no longer kept."""
         while not feed.has_ended:
-            if number == feed.count:
-                await feed.wait()
-                if number == feed.count:
+            if self._number == feed.count:
+                await feed.wait(self._pass_on)
+                if self._number == feed.count:
                     yield b"%b\n" % self._id()  # It keeps proxies from closing the connection.
                 continue
-            if (fed := feed.piece(number)) is None:
+            if (fed := feed.piece(self._number)) is None:
                 return
-            number, (partition, _, end) = number + 1, fed.piece
-            offset = self._positions.get(partition, START).offset
-            if partition in self._partitions and offset < end.offset:
-                events = fed.events(self._wanted, self._pretty)
-                for write in self._writes([(partition, e) for e in events if e[1].offset > offset]):
+            self._number += 1
+            if self._lacks(fed.piece):
+                for write in self._writes(self._events_of(fed)):
                     yield write
-                self._positions[partition] = end
+                self._positions[fed.piece.partition] = fed.piece.end
+
+    def _lacks(self, piece: Piece) -> bool:
+        offset = self._positions.get(piece.partition, START).offset
+        return piece.partition in self._partitions and offset < piece.end.offset
+
+    def _events_of(self, fed: _FedPiece) -> list[tuple[int, _Event]]:
+        partition, events = fed.piece.partition, fed.events(self._wanted, self._pretty)
+        offset = self._positions.get(partition, START).offset
+        return [(partition, each) for each in events if each[1].offset > offset]
+
+    def _pass_on(self, fed: _FedPiece) -> bool:
+        """Write the piece at once. Return False if the client has yet to take earlier writes."""
+        if not self._outlet.is_clear():
+            return False
+        self._number += 1
+        if self._lacks(piece := fed.piece):
+            state, write = fed.last_write
+            if state != (self._wanted, self._pretty, self._positions):
+                state = self._wanted, self._pretty, self._positions.copy()
+                write = b"".join(self._writes(self._events_of(fed)))
+                fed.last_write = state, write
+            self._outlet.write(write)
+            self._positions[piece.partition] = piece.end
+        return True

@@ -4,21 +4,32 @@ import asyncio
 import contextlib
 import functools
 import json
+import os
+import socket
 import statistics
 import subprocess
 import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 
+import psutil
 from starlette.types import Receive, Scope, Send
 
 import tailrace
 import tailrace.aio
 from loadtest import servers
 from loadtest.bench.footprint import own_megabytes
-from loadtest.bench.harness import Row, Sample, broker_processes, in_turns, suite, unless_smoke
+from loadtest.bench.harness import (
+    Row,
+    Sample,
+    broker_processes,
+    cpu_seconds,
+    in_turns,
+    suite,
+    unless_smoke,
+)
 from loadtest.bench.speed import SIZE, broker
 from tailrace._protocol.limits import GIB, MIB
 from tailrace.broker.child import WEB_MODULE
@@ -78,7 +89,7 @@ def _posts(url: str, port: int, scale: float) -> Iterator[Sample]:
         unless_smoke(scale, 5, 1),
         servers.free_port(),
     )
-    with servers.running([sys.executable, "-m", __name__, str(empty_port)], empty_port):
+    with servers.running([sys.executable, "-m", __name__, "empty", str(empty_port)], empty_port):
         ports = {"POST": port, "an empty handler": empty_port}
         for warmed in ports.values():
             _post_singly(warmed, 1)
@@ -107,36 +118,74 @@ def _posts(url: str, port: int, scale: float) -> Iterator[Sample]:
     trials.check_count("NDJSON", trials.stored(url, "bulk"), 2 * count * bodies)
 
 
-async def _tail_delay_ms(
-    running: tailrace.EmbeddedBroker, port: int, tails: int, sends: int
-) -> tuple[float, float]:
-    """Return the median time from a send to its event, and the server's memory."""
+async def _time_tails(
+    port: int, send: Callable[[], Awaitable[object]], server: psutil.Process, tails: int, sends: int
+) -> dict[str, float]:
+    """Return the median time from a send to its event, and what the server and the client use."""
 
     async def arrival(reader: asyncio.StreamReader) -> float:
         await reader.readuntil(b'"headers"')
         return time.perf_counter()
 
-    streams, delays = [], list[float]()
-    async with tailrace.aio.Producer(running.url) as producer:
-        await (await producer.send("tailed", _VALUE))
-        for _ in range(tails):
-            streams.append(stream := await asyncio.open_connection(_HOST, port))
-            stream[1].write(
-                b"GET /v1/topics/tailed/records?from=latest HTTP/1.1\r\n"
-                b"host: localhost\r\naccept: text/event-stream\r\n\r\n"
-            )
-            await stream[0].readuntil(b"id: ")
-        for _ in range(sends):
-            arrivals = asyncio.gather(*(arrival(reader) for reader, _ in streams))
-            await asyncio.sleep(0.02)
-            sent_at = time.perf_counter()
-            await (await producer.send("tailed", _VALUE))
-            delays += (each - sent_at for each in await arrivals)
-    (web,) = (each for each in broker_processes(running.pid) if WEB_MODULE in each.cmdline())
-    megabytes = own_megabytes(web)
+    streams, delays, client_seconds = [], list[float](), 0.0
+    for _ in range(tails):
+        streams.append(stream := await asyncio.open_connection(_HOST, port))
+        stream[1].write(
+            b"GET /v1/topics/tailed/records?from=latest HTTP/1.1\r\n"
+            b"host: localhost\r\naccept: text/event-stream\r\n\r\n"
+        )
+        await stream[0].readuntil(b"id: ")
+    server_seconds = -cpu_seconds([server])
+    for _ in range(sends):
+        arrivals = asyncio.gather(*(arrival(reader) for reader, _ in streams))
+        await asyncio.sleep(0.02)
+        client_seconds -= time.process_time()
+        sent_at = time.perf_counter()
+        await send()
+        delays += (each - sent_at for each in await arrivals)
+        client_seconds += time.process_time()
+    server_seconds += cpu_seconds([server])
+    megabytes = own_megabytes(server)
     for _, writer in streams:
         writer.close()
-    return statistics.median(delays) * 1000, megabytes
+    return {
+        "delay": statistics.median(delays) * 1000,
+        "server": server_seconds / sends * 1000,
+        "client": client_seconds / sends * 1000,
+        "memory": megabytes,
+    }
+
+
+def _tails(running: tailrace.EmbeddedBroker, port: int, scale: float) -> Iterator[Sample]:
+    async def through_the_broker(tails: int) -> dict[str, float]:
+        async def send() -> None:
+            await (await producer.send("tailed", _VALUE))
+
+        (web,) = (each for each in broker_processes(running.pid) if WEB_MODULE in each.cmdline())
+        async with tailrace.aio.Producer(running.url) as producer:
+            await send()
+            return await _time_tails(port, send, web, tails, sends)
+
+    async def from_a_bare_loop(port: int) -> dict[str, float]:
+        async def send() -> None:
+            trigger.write(b"!")
+
+        answer, trigger = await asyncio.open_connection(_HOST, port)
+        with contextlib.closing(trigger):
+            trigger.write(b"%d\n" % many)
+            server = psutil.Process(int(await answer.readline()))
+            return await _time_tails(port, send, server, many, sends)
+
+    many, sends = unless_smoke(scale, _TAILS, 3), unless_smoke(scale, 30, 2)
+    found = {
+        "one tail": asyncio.run(through_the_broker(1)),
+        "many tails": asyncio.run(through_the_broker(many)),
+    }
+    bare_port = servers.free_port()
+    with servers.running([sys.executable, "-m", __name__, "bare", str(bare_port)], bare_port):
+        found["a bare loop"] = asyncio.run(from_a_bare_loop(bare_port))
+    for name, figures in found.items():
+        yield from ((f"{name}, {kind}", figure) for kind, figure in figures.items())
 
 
 def _beside_a_console(url: str, port: int, scale: float) -> Iterator[Sample]:
@@ -195,8 +244,17 @@ def _views(url: str, port: int, scale: float) -> Iterator[Sample]:
     "http",
     Row(f"Single POSTs from {_CLIENTS} clients", "k/s", "POST", "an empty handler", at_least=0.5),
     Row("NDJSON in bulk", "M/s", "NDJSON", "tailrace produce", at_least=0.7),
-    Row(f"{_TAILS:,} live tails: the server's memory", "MB", "memory", at_most=300),
-    Row(f"{_TAILS:,} live tails: delay, p50", "ms", "many tails", "one tail", at_most=3),
+    Row(f"{_TAILS:,} live tails: the server's memory", "MB", "many tails, memory", at_most=300),
+    Row(
+        f"{_TAILS:,} live tails: delay, p50",
+        "ms",
+        "many tails, delay",
+        "one tail, delay",
+        at_most=3,
+    ),
+    Row("the floor: a bare loop's delay, p50", "ms", "a bare loop, delay", "one tail, delay"),
+    Row("the server's CPU time for one event", "ms", "many tails, server", "a bare loop, server"),
+    Row("the client's CPU time for one event", "ms", "many tails, client", "a bare loop, client"),
     Row("`send_many` beside an open console", "M/s", "watched", "no console", at_least=0.98),
     *(
         Row(
@@ -214,12 +272,7 @@ def _views(url: str, port: int, scale: float) -> Iterator[Sample]:
 def http(scale: float) -> Iterator[Sample]:
     with _served() as (running, port):
         yield from _posts(running.url, port, scale)
-        for name, tails in {"one tail": 1, "many tails": unless_smoke(scale, _TAILS, 3)}.items():
-            delay_ms, megabytes = asyncio.run(
-                _tail_delay_ms(running, port, tails, unless_smoke(scale, 30, 2))
-            )
-            yield name, delay_ms
-        yield "memory", megabytes
+        yield from _tails(running, port, scale)
         yield from _beside_a_console(running.url, port, scale)
         yield from _views(running.url, port, scale)
 
@@ -232,9 +285,30 @@ async def _empty(scope: Scope, receive: Receive, send: Send) -> None:
     await send({"type": "http.response.body", "body": b"{}"})
 
 
-if __name__ == "__main__":
+def _write_barely(port: int) -> None:
+    """Write one event to every socket for each byte from the first, which says how many come."""
+    event = b'data: {"topic":"tailed","value":"%b","headers":[]}\nid: c1_0.1.1.0\n\n' % _VALUE
+    with socket.create_server((_HOST, port)) as listener:
+        while not (count := (trigger := listener.accept()[0]).recv(16)):
+            trigger.close()  # It has only looked whether the port is open.
+        trigger.sendall(b"%d\n" % os.getpid())
+        tails = []
+        for _ in range(int(count)):
+            tails.append(tail := listener.accept()[0])
+            tail.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            tail.sendall(b"id: \n\n")
+        while trigger.recv(1):
+            for tail in tails:
+                tail.sendall(event)
+
+
+def _serve_emptily(port: int) -> None:
     from tailrace.broker.web.server import HttpServer
 
     server = HttpServer(_empty)
-    server.config.port = int(sys.argv[1])
+    server.config.port = port
     server.run()
+
+
+if __name__ == "__main__":
+    {"bare": _write_barely, "empty": _serve_emptily}[sys.argv[1]](int(sys.argv[2]))
