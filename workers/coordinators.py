@@ -6,6 +6,8 @@ import time
 from collections.abc import Callable
 from typing import Any, TypeVar, cast, get_args
 
+from msgspec.msgpack import encode
+
 from tailrace._protocol import wire
 from tailrace._protocol.errors import BrokerUnavailableError, TailraceError
 from tailrace._protocol.values import TransactionDescription
@@ -16,6 +18,7 @@ from tailrace.workers.api.topics import COORDINATORS, GROUPS, INTERNAL, TRANSACT
 from tailrace.workers.coordination.peers import Peers
 from tailrace.workers.groups.coordinator import GROUP_REQUESTS, GroupCoordinator
 from tailrace.workers.groups.host import GroupHost
+from tailrace.workers.pacing import paced
 from tailrace.workers.partitions.base import Partition
 from tailrace.workers.partitions.owned import OwnedPartitions
 from tailrace.workers.tasks import spawn
@@ -24,6 +27,7 @@ from tailrace.workers.transactions.participant import Participant
 
 Host = TypeVar("Host", GroupHost, TransactionHost)
 
+PAGE_ROWS = 128
 _BUSY_TICK_SECONDS, _IDLE_TICK_SECONDS = 0.1, 1.0
 _log = logging.getLogger(__name__)
 
@@ -32,6 +36,12 @@ if _missing := _COORDINATED - GROUP_REQUESTS - TransactionHost.HANDLERS.keys():
     raise TypeError(f"no coordinator or kind of group has {_missing} in its HANDLERS")
 if _missing := _COORDINATED - set(get_args(Relayable)):
     raise TypeError(f"{_missing} is missing from its module's union of coordinator requests")
+
+
+async def _pages(names: list[str], describe: Callable[[list[str]], object]) -> kafka.Pages:
+    """Describe the names between the worker's rounds. `describe` skips those that have gone."""
+    starts = paced(range(0, len(names), PAGE_ROWS))
+    return kafka.Pages([encode(describe(names[at : at + PAGE_ROWS])) async for at in starts])
 
 
 class Coordinators:
@@ -132,13 +142,16 @@ class Coordinators:
             if isinstance(request, wire.ListGroups):
                 return wire.Groups(list(groups.coordinator.names()))
             if isinstance(request, kafka.GetGroupSummaries):
-                return kafka.GroupSummaries(groups.coordinator.summaries())
+                return await _pages(list(groups.coordinator.names()), groups.coordinator.summaries)
             return await groups.answer(request)
         transactions = self._host(self._transactions, place)
         if isinstance(request, wire.ListTransactions):
             return wire.Transactions(transactions.coordinator.describe())
         if isinstance(request, kafka.GetTransactionalIds):
-            return kafka.TransactionalIds(transactions.coordinator.describe_ids(request.name))
+            core = transactions.coordinator
+            if request.name is None:
+                return await _pages(core.names(), core.describe_ids)
+            return kafka.TransactionalIds(core.describe_ids([request.name], with_partitions=True))
         return await transactions.answer(request)
 
     async def list_all(self, request: wire.ListRequest, topic: Topic) -> list[Any]:

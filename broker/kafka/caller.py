@@ -3,9 +3,11 @@
 import asyncio
 import itertools
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
 from uuid import UUID
+
+from msgspec.msgpack import Decoder
 
 from tailrace._protocol import wire
 from tailrace._protocol.errors import (
@@ -20,6 +22,7 @@ from tailrace.broker.kafka.fetch_sessions import FetchSessions
 from tailrace.broker.kafka.topic_ids import TopicFinder, uuid_of
 from tailrace.workers.api import link
 from tailrace.workers.api.client_session import ClientSession
+from tailrace.workers.api.kafka import Pages
 from tailrace.workers.api.reports import ClientPath, ClientReport
 from tailrace.workers.api.rights import Right
 from tailrace.workers.api.setting_kinds import WILDCARDS, split_address
@@ -30,6 +33,7 @@ Part = TypeVar("Part")
 Answer = tuple[wire.Body, Sequence[memoryview]]
 
 _START_SECONDS, _START_STEP_SECONDS = 60.0, 0.02
+_SLICE_SECONDS = 0.0002
 _FINDER = TopicFinder()
 
 
@@ -132,6 +136,16 @@ class Caller(ClientSession):
             raise reply.exception()
         assert isinstance(reply, kind)
         return reply
+
+    async def pages(self, request: link.Request, row: type[Part]) -> AsyncIterator[list[Part]]:
+        """Yield a long list a page at a time. Other connections are served between the pages."""
+        pages, decode = (await self.ask(request, Pages)).pages, Decoder(list[row]).decode  # type: ignore[valid-type]
+        resumed_at = time.monotonic()
+        for page in pages:
+            yield decode(page)
+            if time.monotonic() - resumed_at > _SLICE_SECONDS:
+                await asyncio.sleep(0)
+                resumed_at = time.monotonic()
 
     async def attempt(self, request: link.Request) -> TailraceError | None:
         try:

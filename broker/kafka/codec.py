@@ -31,6 +31,7 @@ _OLD_CREATE_TOPICS = 19, 1
 _EPOCH = datetime.fromtimestamp(0, UTC)
 _HEADER = struct.Struct(">hhi")
 _LENGTH = struct.Struct(">i")
+_STRING_LENGTH = struct.Struct(">h")
 _JOINED_BYTES = 32 * KIB
 """A smaller piece is copied onto the piece before it, to save a system call."""
 _FIXED_SIZE = {
@@ -223,6 +224,47 @@ class _Encoder:
             self.pieces += memoryview(data), self._last
 
 
+class EncodedRows:
+    """The items of a response's last array, which its handler encodes a few at a time.
+
+    kio would take many seconds for a million of them, and cannot pause. The response has this as
+    `rows`, and leaves the array itself empty.
+    """
+
+    def __init__(self, flexible: bool) -> None:
+        self._flexible = flexible
+        self._tags = b"\0" if flexible else b""
+        self._count = 0
+        self._pieces = [bytearray()]
+
+    def _length(self, length: int, legacy: struct.Struct) -> bytes:
+        return _varint(length + 1) if self._flexible else legacy.pack(length)
+
+    def string(self, text: str) -> bytes:
+        data = text.encode()
+        return self._length(len(data), _STRING_LENGTH) + data
+
+    def extend(self, items: list[bytes]) -> None:
+        """Each item is its fields, without the tagged ones."""
+        self._count += len(items)
+        last = self._pieces[-1]
+        if len(last) >= _JOINED_BYTES:
+            self._pieces.append(last := bytearray())
+        last += self._tags.join([*items, b""])
+
+    def splice(self, pieces: Pieces) -> Pieces:
+        """Return a response's pieces with the rows in place of the empty array at their end."""
+        empty = self._length(0, _LENGTH) + self._tags
+        head = bytearray(pieces[-1][: -len(empty)]) + self._length(self._count, _LENGTH)
+        return [*pieces[:-1], head, *self._pieces, bytearray(self._tags)]
+
+
+@functools.lru_cache(maxsize=1024)
+def _varint(number: int) -> bytes:
+    rest, low = divmod(number, 0x80)
+    return bytes([low | 0x80]) + _varint(rest) if rest else bytes([low])
+
+
 def write_response(header: Header, response: Fields) -> Pieces:
     """Large record bytes are pieces of their own, and are not copied."""
     schema: Any = response_schema(header.key, header.version)
@@ -230,6 +272,8 @@ def write_response(header: Header, response: Fields) -> Pieces:
     entity_writer(schema.__header_schema__)(out, header)
     entity_writer(schema)(out, response)
     pieces = list(filter(None, out.pieces))
+    if rows := response.get("rows"):
+        pieces = list(filter(None, rows.splice(pieces)))
     _LENGTH.pack_into(pieces[0], 0, sum(map(len, pieces)) - _LENGTH.size)
     return pieces
 

@@ -3,7 +3,6 @@
 As in Kafka, a call or a version that is not listed has no answer: the connection is closed.
 """
 
-import asyncio
 from collections import Counter
 from collections.abc import Callable, Coroutine
 from datetime import timedelta
@@ -24,7 +23,6 @@ MAX_CALL_BYTES = 4 * MIB
 _MAX_LOGIN_BYTES = 16 * KIB
 _REPORTED_CHARACTERS = 100
 _RECORD_CALLS = ("Produce", "Fetch", "ShareFetch")
-_LISTINGS = ("ListGroups", "ListTransactions")
 _TRANSACTION_FIELDS = ("transactional_id", "v3_and_below_transactional_id")
 
 
@@ -84,8 +82,7 @@ class Dispatcher:
         self.caller.client_id = request.client_id[:_REPORTED_CHARACTERS]
         if api.handler:
             self._prepare(api.name, request)
-            write = _written_aside if api.name in _LISTINGS else _written
-            return write(header, api.handler(self.caller, request))
+            return _written(header, api.handler(self.caller, request))
         if header.key == apis.API_VERSIONS:
             return _written(header, apis.versions(self.caller, Code.none))
         step = self._handshake if header.key == apis.SASL_HANDSHAKE else self._authenticate
@@ -138,9 +135,3 @@ class Dispatcher:
 async def _written(header: Header, answering: Coroutine[Any, Any, Fields | None]) -> Pieces:
     response = await answering
     return codec.write_response(header, response) if response else []
-
-
-async def _written_aside(header: Header, answering: Coroutine[Any, Any, Fields | None]) -> Pieces:
-    """A list of a million names takes seconds to encode. Other connections are served meanwhile."""
-    response = await answering
-    return await asyncio.to_thread(codec.write_response, header, response) if response else []

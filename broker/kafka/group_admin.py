@@ -1,5 +1,6 @@
 """The calls that list, describe and delete groups of any kind."""
 
+import functools
 import io
 from typing import Any
 
@@ -13,7 +14,7 @@ from tailrace._protocol.values import GroupMember
 from tailrace.broker.kafka import codes, share_queues
 from tailrace.broker.kafka.caller import Caller
 from tailrace.broker.kafka.cluster import NO_OPERATIONS
-from tailrace.broker.kafka.codec import Fields
+from tailrace.broker.kafka.codec import EncodedRows, Fields
 from tailrace.broker.kafka.groups import member_fields
 from tailrace.workers.api import kafka
 from tailrace.workers.api.topics import GROUPS, coordinator_of
@@ -21,6 +22,8 @@ from tailrace.workers.api.topics import GROUPS, coordinator_of
 _NATIVE = "tailrace"
 _NOT_FOUND_VERSION = 6
 """Before this version of DescribeGroups, a group that does not exist is only called dead."""
+_FLEXIBLE_VERSION, _STATE_VERSION, _TYPE_VERSION = 3, 4, 5
+"""The versions of ListGroups that have changed its rows."""
 _STATES = {"joining": "PreparingRebalance", "syncing": "CompletingRebalance", "stable": "Stable"}
 
 
@@ -76,34 +79,53 @@ async def describe_groups(caller: Caller, request: Fields) -> Fields:
     return Fields(groups=[await _describe(caller, name, request.version) for name in names])
 
 
-def _listed(group: kafka.GroupSummary) -> Fields:
+def _labels(group: kafka.GroupSummary) -> tuple[str, str, str]:
+    """Return a listed group's protocol type, state and type."""
     state = _STATES[group.phase] if group.phase else "Empty"
     kind = "consumer" if group.is_incremental else "classic"
-    return Fields(
-        group_id=group.name,
-        protocol_type=group.protocol_type,
-        group_state="Reconciling" if group.is_incremental and state != "Stable" else state,
-        group_type=kafka.SHARE if group.protocol_type == kafka.SHARE else kind,
+    return (
+        group.protocol_type,
+        "Reconciling" if group.is_incremental and state != "Stable" else state,
+        kafka.SHARE if group.protocol_type == kafka.SHARE else kind,
     )
 
 
 async def list_groups(caller: Caller, request: Fields) -> Fields:
     """A client asks every node, so each node lists only the groups that it coordinates."""
-    groups: list[Fields] = []
+
+    @functools.cache
+    def ending(labels: tuple[str, str, str]) -> bytes | None:
+        """Return the rest of a row after its name, or None if the filters leave it out."""
+        if (states and labels[1].lower() not in states) or (types and labels[2] not in types):
+            return None
+        shown = 1 + (request.version >= _STATE_VERSION) + (request.version >= _TYPE_VERSION)
+        return b"".join(map(rows.string, labels[:shown]))
+
+    def add(groups: list[kafka.GroupSummary]) -> None:
+        rows.extend(
+            [
+                rows.string(each.name) + rest
+                for each in groups
+                if (rest := ending(_labels(each))) and not caller.lacks(each.name, "groups")
+            ]
+        )
+
+    states, types = (
+        {each.strip().lower() for each in request.get(name) or ()}
+        for name in ("states_filter", "types_filter")
+    )
+    rows = EncodedRows(flexible=request.version >= _FLEXIBLE_VERSION)
     queues = {name for topic in caller.metadata.catalog.topics.values() for name in topic.queues}
     try:
         for number in caller.own_coordinators(GROUPS):
-            found = (await caller.ask(kafka.GetGroupSummaries(number), kafka.GroupSummaries)).found
             idle = {each for each in queues if coordinator_of(each) == number}
-            idle -= {each.name for each in found}
-            found += (kafka.GroupSummary(name, None, kafka.SHARE) for name in idle)
-            groups += (_listed(each) for each in found if not caller.lacks(each.name, "groups"))
+            async for page in caller.pages(kafka.GetGroupSummaries(number), kafka.GroupSummary):
+                idle.difference_update(each.name for each in page)
+                add(page)
+            add([kafka.GroupSummary(name, None, kafka.SHARE) for name in idle])
     except errors.TailraceError as error:
         return Fields(error_code=codes.of(error, codes.GROUP), groups=())
-    for name, field in (("states_filter", "group_state"), ("types_filter", "group_type")):
-        if wanted := {each.strip().lower() for each in request.get(name) or ()}:
-            groups = [each for each in groups if each.get(field).lower() in wanted]
-    return Fields(error_code=Code.none, groups=groups)
+    return Fields(error_code=Code.none, groups=(), rows=rows)
 
 
 async def _delete(caller: Caller, name: str) -> errors.TailraceError | None:

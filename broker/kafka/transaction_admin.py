@@ -8,7 +8,7 @@ from tailrace._protocol import wire
 from tailrace._protocol.errors import NotAuthorizedError, TailraceError, UnknownTransactionError
 from tailrace.broker.kafka import codes, patterns
 from tailrace.broker.kafka.caller import Caller, parts_of
-from tailrace.broker.kafka.codec import Fields, time_of
+from tailrace.broker.kafka.codec import EncodedRows, Fields, time_of
 from tailrace.broker.kafka.produce import partition_of
 from tailrace.workers.api import kafka
 from tailrace.workers.api.topics import TRANSACTIONS, coordinator_of
@@ -29,26 +29,30 @@ async def list_transactions(caller: Caller, request: Fields) -> Fields:
     least_ms, pattern = request.get("duration_filter", -1), request.get("transactional_id_pattern")
     response = Fields(error_code=Code.none, transaction_states=[])
     response.unknown_state_filters = sorted(states - _STATES)
+    rows = EncodedRows(flexible=True)
+    endings = {state: rows.string(state) for state in _STATES if not states or state in states}
     try:
+        if pattern:
+            await patterns.select(pattern, ())  # It is refused even if there is no id.
         for number in caller.own_coordinators(TRANSACTIONS):
-            reply = await caller.ask(kafka.GetTransactionalIds(number), kafka.TransactionalIds)
-            names = [each.name for each in reply.found]
-            matched = set(await patterns.select(pattern, names) if pattern else names)
-            response.transaction_states += (
-                Fields(
-                    transactional_id=each.name,
-                    producer_id=each.producer.id,
-                    transaction_state=_state_of(each),
+            lookup = kafka.GetTransactionalIds(number)
+            async for page in caller.pages(lookup, kafka.TransactionalId):
+                names = [each.name for each in page]
+                matched = set(await patterns.select(pattern, names) if pattern else names)
+                rows.extend(
+                    [
+                        rows.string(each.name) + each.producer.id.to_bytes(8) + ending
+                        for each in page
+                        if (ending := endings.get(_state_of(each)))
+                        and (not producers or each.producer.id in producers)
+                        and (least_ms < 0 or each.age_ms > least_ms)
+                        and each.name in matched
+                        and not caller.lacks(each.name, "transactions")
+                    ]
                 )
-                for each in reply.found
-                if (not states or _state_of(each) in states)
-                and (not producers or each.producer.id in producers)
-                and (least_ms < 0 or each.age_ms > least_ms)
-                and each.name in matched
-                and not caller.lacks(each.name, "transactions")
-            )
+        response.rows = rows
     except TailraceError as error:
-        response.error_code, response.transaction_states = codes.of(error, codes.LISTING), ()
+        response.error_code = codes.of(error, codes.LISTING)
     return response
 
 

@@ -45,6 +45,12 @@ class Envelope(wire.Body, tag="envelope"):
     """A subscription pushes no records. It names each part once, and again after each change."""
 
 
+class Pages(wire.Body, tag="pages"):
+    """A long list. Each page is a msgpack array, so that no loop handles all of it in one step."""
+
+    pages: list[bytes]
+
+
 # Epochs
 
 
@@ -120,7 +126,7 @@ class RetireAlias(wire.Request, tag="retire_alias"):
 class GetTransactionalIds(wire.Request, tag="get_transactional_ids"):
     coordinator: wire.Natural
     name: wire.Name | None = None
-    """If set, only this id is wanted, and with its partitions."""
+    """If set, only this id is wanted, with its partitions. Otherwise the reply is `Pages`."""
 
 
 class TransactionalId(Struct, array_like=True):
@@ -392,6 +398,8 @@ class GroupConfigs(wire.Body, tag="configs"):
 
 
 class GetGroupSummaries(wire.Request, tag="get_group_summaries"):
+    """The reply is `Pages`."""
+
     coordinator: wire.Natural
 
 
@@ -401,10 +409,6 @@ class GroupSummary(Struct, array_like=True):
     """None if the group has no members."""
     protocol_type: str = CONSUMER
     is_incremental: bool = False
-
-
-class GroupSummaries(wire.Body, tag="group_summaries"):
-    found: list[GroupSummary]
 
 
 class DeleteOffsets(wire.Request, tag="delete_offsets"):
@@ -479,7 +483,7 @@ Reply = (
     | ShareMembers
     | Acquired
     | GroupConfigs
-    | GroupSummaries
+    | Pages
     | OffsetFetchReply
     | TopicsInUse
     | TransactionalIds

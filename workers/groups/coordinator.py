@@ -115,8 +115,8 @@ class GroupCoordinator:
     def names(self) -> set[str]:
         return {*filter(self.active, self.groups), *self.offsets.committed}
 
-    def summaries(self) -> list[kafka.GroupSummary]:
-        found = ((name, self.active(name)) for name in self.names())
+    def summaries(self, names: Sequence[str]) -> list[kafka.GroupSummary]:
+        found = ((name, self.active(name)) for name in names if self._exists(name))
         return [group.summary() if group else kafka.GroupSummary(name) for name, group in found]
 
     def _exists(self, name: str) -> bool:

@@ -10,6 +10,7 @@ epoch gives its alias up with its first transaction.
 
 import random
 from collections import OrderedDict
+from collections.abc import Sequence
 from itertools import chain
 from typing import Any
 
@@ -322,12 +323,19 @@ class TransactionCoordinator:
             if state.status != "idle"
         ]
 
-    def describe_ids(self, only: str | None) -> list[kafka.TransactionalId]:
+    def names(self) -> list[str]:
+        return list(dict.keys(self.states))  # An OrderedDict's own iterator looks each key up.
+
+    def describe_ids(
+        self, names: Sequence[str], *, with_partitions: bool = False
+    ) -> list[kafka.TransactionalId]:
         found = []
-        for name in self.states if only is None else self.states.keys() & {only}:
-            state = self.states[name]
+        for name in names:
+            if (state := self.states.get(name)) is None:
+                continue
             last, is_idle = state.predecessor, state.status == "idle"
             ending = state.decision if state.status in ("committing", "aborting") else None
+            tps = state.tps if with_partitions else ()
             started_ms = -1 if is_idle and not last else state.started_ms
             found.append(
                 kafka.TransactionalId(
@@ -338,7 +346,7 @@ class TransactionCoordinator:
                     state.timeout_ms,
                     started_ms,
                     0 if is_idle else age_ms(started_ms),
-                    [tp[:2] for tp in state.tps if not holds_state(tp[0])] if only else [],
+                    [tp[:2] for tp in tps if not holds_state(tp[0])],
                 )
             )
         return found
