@@ -18,6 +18,11 @@ pytestmark = pytest.mark.slow
 
 MARKUP = '<img src=x onerror="document.title=1"></td><b>/'
 _QUIET = "--disable-quic", "--disable-background-networking", "--disable-component-update"
+_FOLLOW_LINK = """path => {
+    document.getElementById("away").hidden = true;
+    history.pushState(null, "", path);
+    dispatchEvent(new PopStateEvent("popstate"));
+}"""
 
 
 @pytest.fixture
@@ -139,33 +144,95 @@ def test_a_group_is_reset_after_a_preview_and_dead_letters_are_redriven(
     assert admin.describe_queue(topic, "g").ready == 3
 
 
+def test_a_group_and_a_queue_are_deleted_by_keyboard_and_only_after_a_question(
+    page, web, admin, url, topic
+):
+    def tab_to(name):
+        target = page.get_by_role("main").get_by_role("button", name=name, exact=True)
+        expect(target).to_be_visible()
+        for _ in range(30):
+            if target.evaluate("node => node === document.activeElement"):
+                return
+            page.keyboard.press("Tab")
+        pytest.fail(f"Tab does not reach {name}")
+
+    produce(url, topic, ["a"])
+    admin.reset_group(topic, "latest", topics=[topic])
+    tailrace.Queue(url, topic, group="g").close()
+    for path, exists in {
+        f"groups/{topic}": lambda: topic in admin.list_groups(),
+        f"queues/{topic}/g": lambda: (topic, "g") in admin.list_queues(),
+    }.items():
+        page.goto(f"{web.console}/{path}")
+        tab_to("Delete")
+        for answer in (["Escape"], ["Enter"], ["Tab", "Enter"]):  # Cancel has the focus.
+            assert exists()
+            page.keyboard.press("Enter")
+            expect(page.get_by_role("dialog")).to_contain_text("Delete")
+            for key in answer:
+                page.keyboard.press(key)
+            expect(page.locator("dialog")).to_have_count(0)
+        expect(page).to_have_url(f"{web.console}/{path.partition('/')[0]}")
+        assert not exists()
+
+
+def test_records_are_found_by_offset_time_and_key_and_a_gap_is_shown(page, web, admin, url, topic):
+    rows = page.locator("details.record")
+    times_ms = [1000 * number for number in range(60)]
+    produce(url, topic, [f"v{n}." for n in range(60)], keys=list("ab" * 30), timestamps_ms=times_ms)
+    for query, (count, first) in {
+        "": (50, "v59."),
+        "from=2": (3, "v2."),
+        "order=oldest&from=1970-01-01T00:00:58Z": (2, "v58."),
+        "key=a": (30, "v58."),
+        "order=oldest": (50, "v0."),
+    }.items():
+        page.goto(f"{web.console}/topics/{topic}?{query}")
+        expect(rows).to_have_count(count)
+        expect(rows.first).to_contain_text(first)
+    admin.delete_records(topic, 0, 55)
+    click(page, "Show more")
+    expect(page.get_by_text("Offsets 50 to 54 of partition 0 are trimmed.")).to_be_visible()
+    expect(rows).to_have_count(55)
+
+
 def test_each_view_is_empty_then_lively_fits_a_phone_and_says_what_is_wrong(page, serve):
     served = serve("--workers=1", *HTTP)
     page.set_viewport_size({"width": 360, "height": 700})
     for section in ("topics", "groups", "queues"):
         page.goto(f"{served.console}/{section}")
         expect(page.get_by_text(f"There are no {section} yet.")).to_be_visible()
+    page.goto(served.console)
+    expect(page.get_by_text("All is well")).to_be_visible()
     with contextlib.ExitStack() as stack:
         start_traffic(served.url, stack)
-        for path, shown in {
-            "/topics": "page-views",
-            "/topics/sensors": "celsius",
-            "/topics/orders/partitions": "Partition 3",
-            "/topics/orders/settings": "retention_ms",
-            "/groups": "billing",
-            "/groups/billing": "Lag over time",
-            "/queues": "senders",
-            "/queues/emails/senders": "Jobs a second",
-            "/": "Records a second",
-        }.items():
+        for path, shown in (
+            views := {
+                "/topics": "page-views",
+                "/topics/sensors": "celsius",
+                "/topics/orders/partitions": "Partition 3",
+                "/topics/orders/settings": "retention_ms",
+                "/groups": "billing",
+                "/groups/billing": "Lag over time",
+                "/queues": "senders",
+                "/queues/emails/senders": "Jobs a second",
+                "/": "Records a second",
+            }
+        ).items():
             page.goto(served.console + path)
             expect(page.get_by_text(shown).first).to_be_visible()
             assert page.evaluate("document.documentElement.scrollWidth") <= 360, path
     light = page.evaluate(background := "getComputedStyle(document.body).backgroundColor")
-    click(page, "Theme")
+    page.emulate_media(color_scheme="dark")
     assert page.evaluate(background) != light
+    click(page, "Theme")
+    assert page.evaluate(background) == light
     with stopped(info(served.url).workers[0].pid):
         expect(page.get_by_text("Worker 0 is stalled.")).to_be_visible()
     expect(page.get_by_text("Worker 0 is")).to_have_count(0)
     served.kill()
     expect(page.get_by_role("alert")).to_contain_text("The broker is away")
+    for path in views:  # No page can be loaded now, so this goes there as a link does.
+        page.evaluate(_FOLLOW_LINK, path)
+        expect(page.get_by_role("alert")).to_contain_text("The broker is away")
+        expect(page.get_by_text("Nothing to show")).to_have_count(0)

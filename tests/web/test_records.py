@@ -217,6 +217,21 @@ def test_tails_follow_and_resume_after_any_event(api, admin, url, topic):
         assert [(kind, data["code"]) for kind, data, _ in whole] == [("error", "unknown_topic")]
 
 
+def test_tails_that_wait_together_each_get_their_own_records_and_ids(api, admin, url, topic):
+    admin.create_topic(topic, partitions=2)
+    wanted = {"": "abc", "partition=1": "bc", "key=k": "c", "pretty=true": "abc", "grep=a": "a"}
+    with contextlib.ExitStack() as stack:
+        tails = [(stack.enter_context(api.tail(topic, q)), q) for q in sorted([*wanted] * 2)]
+        for value, place in {"a": "0", "b": "1", "c": "1&key=k"}.items():
+            api("POST", f"/v1/topics/{topic}/records?partition={place}", b'["%b"]' % value.encode())
+        for events, query in tails:
+            found = sorted(islice(events, len(wanted[query])), key=lambda each: each[1]["value"])
+            assert "".join(json.loads(data["value"])[0] for _, data, _ in found) == wanted[query]
+            assert {"pretty" in data for _, data, _ in found} == {query == "pretty=true"}
+            rests = [api.values(topic, f"{query}&from={last_id}") for _, _, last_id in found]
+            assert sorted(map(len, rests)) == list(range(len(found)))
+
+
 def test_a_tail_that_falls_behind_misses_nothing_and_holds_no_other_up(api, url, topic):
     produce(url, topic, ["first"])
     with api.tail(topic) as slow, api.tail(topic) as quick:

@@ -161,9 +161,16 @@ def test_the_server_is_restarted_shown_in_the_metrics_and_stopped_with_its_tails
 def test_any_node_serves_every_partition_through_a_failover(tmp_path, need):
     need("etcd")
     with contextlib.ExitStack() as stack:
-        cluster, (address, *_) = cluster_with_gateways(tmp_path, stack, "http_listen")
-        api = Api(f"http://{address}")
-        api("POST", "/v1/topics", {"name": "t", "partitions": 6})
+        cluster, addresses = cluster_with_gateways(tmp_path, stack, "http_listen")
+        api, *others = (Api(f"http://{address}") for address in addresses)
+        for topic in ("t", "each"):
+            api("POST", "/v1/topics", {"name": topic, "partitions": 6})
+        for number in range(6):
+            for offset, node in enumerate((api, *others)):
+                stored = node("POST", f"/v1/topics/each/records?partition={number}", b"%d" % number)
+                assert (stored["partition"], stored["offset"]) == (number, offset)
+            for node in (api, *others):
+                assert node.values("each", f"partition={number}") == [str(number)] * 3
         with api.tail("t") as events:
             for value in ("before", "after"):
                 for number in range(6):
