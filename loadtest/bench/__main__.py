@@ -29,6 +29,7 @@ _MODULES = (
     "tiering",
     "replication",
     "width",
+    "many_names",
     "gateway",
     "same_client",
     "share_groups",
