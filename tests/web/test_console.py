@@ -3,6 +3,9 @@
 import contextlib
 import json
 import re
+import signal
+import subprocess
+import sys
 from urllib.parse import quote
 
 import msgspec
@@ -11,8 +14,10 @@ from playwright.sync_api import expect, sync_playwright
 
 import tailrace
 from loadtest.console_demo import start_traffic
-from tests.support import info, produce, stopped, values
-from tests.web.support import HTTP
+from loadtest.servers import free_port
+from tests.support import ROOT, info, produce, stopped, values, wait_until
+from tests.tier.site import EVICTED, Site
+from tests.web.support import HTTP, Api
 
 pytestmark = pytest.mark.slow
 
@@ -236,3 +241,32 @@ def test_each_view_is_empty_then_lively_fits_a_phone_and_says_what_is_wrong(page
         page.evaluate(_FOLLOW_LINK, path)
         expect(page.get_by_role("alert")).to_contain_text("The broker is away")
         expect(page.get_by_text("Nothing to show")).to_have_count(0)
+
+
+def test_the_overview_shows_the_tiering_backlog_and_a_lost_range(page, tmp_path):
+    address = f"127.0.0.1:{free_port()}"
+    with contextlib.ExitStack() as stack:
+        site = Site(tmp_path, stack, tier_url=(tmp_path / "bucket").as_uri())
+        broker = site.start(workers=1, http_listen=address)
+        site.admin.create_topic("t", **EVICTED)
+        produce(broker.url, "t", list("abc"))
+        site.await_evicted("t")
+        (stored,) = tmp_path.glob("bucket/objects/*")
+        stored.unlink()
+        page.goto(f"http://{address}/topics/t")
+        expect(page.get_by_text("Offsets 0 to 2 of partition 0 are lost.")).to_be_visible()
+        page.get_by_role("link", name="Overview").click()
+        for shown in ("This needs attention", "lost", "Workers", "Clients ("):
+            expect(page.get_by_role("main")).to_contain_text(shown)
+        expect(page.get_by_role("main")).to_contain_text(re.compile(r"Tiering backlog\s*0 B"))
+
+
+def test_the_demo_prints_the_address_of_a_console_with_traffic_and_stops_on_ctrl_c():
+    command = sys.executable, "-m", "loadtest.console_demo", f"--port={free_port()}"
+    with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, text=True) as demo:
+        try:
+            api = Api(re.search(r"http://[\d.]+:\d+", demo.stdout.readline())[0])
+            wait_until(lambda: api.values("orders"))
+        finally:
+            demo.send_signal(signal.SIGINT)
+    assert demo.returncode == 0
