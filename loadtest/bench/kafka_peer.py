@@ -3,10 +3,10 @@
 import contextlib
 import os
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import cycle, islice
 
-from confluent_kafka import Consumer, Producer, TopicPartition
+from confluent_kafka import Consumer, Message, Producer, TopicPartition
 from confluent_kafka.admin import AdminClient, NewTopic
 
 from tailrace.tuning.trials import check_count
@@ -15,6 +15,11 @@ MOCK_PARTITIONS = 4
 _TIMEOUT_SECONDS = 60
 _RECORDS_PER_CALL = 1000
 _WARM_UP_BATCH = 10
+_FIELDS: tuple[Callable[[Message], object], ...] = (
+    *(Message.topic, Message.partition, Message.error, Message.offset),
+    *(Message.timestamp, Message.key, Message.value, Message.headers),
+)
+"""A copy needs these of each record."""
 EAGER = {"fetch.queue.backoff.ms": 1}
 """By default, a consumer rests for a second whenever its queue is full."""
 
@@ -104,7 +109,14 @@ def stored(servers: str, topic: str) -> int:
     return _stored(Producer({"bootstrap.servers": servers, "log_level": 0}), topic)
 
 
-def consume(servers: str, topic: str, count: int, options: ClientOptions | None = None) -> float:
+def consume(
+    servers: str,
+    topic: str,
+    count: int,
+    options: ClientOptions | None = None,
+    *,
+    reads_fields: bool = False,
+) -> float:
     """Read `count` records from the start of partition 0, and check their offsets.
 
     Return the records a second after the first call, which waits for the connection.
@@ -117,6 +129,8 @@ def consume(servers: str, topic: str, count: int, options: ClientOptions | None 
             if not (records := consumer.consume(wanted, _TIMEOUT_SECONDS)):
                 break
             seen += len(records)
+            for field in _FIELDS if reads_fields else ():
+                list(map(field, records))
             check_count("confluent-kafka's offset", (records[-1].offset() or 0) + 1, seen)
             if not untimed:
                 untimed, started = seen, time.perf_counter()

@@ -6,18 +6,29 @@ rates and the memory all come from that one run.
 
 import os
 import subprocess
+import tempfile
 import time
 from collections.abc import Iterator, Mapping
+from itertools import product
 
 from loadtest import apache_kafka, servers
 from loadtest.bench import java_peer, kafka_peer
 from loadtest.bench.footprint import own_megabytes
-from loadtest.bench.harness import Row, Sample, broker_processes, is_smoke, suite, touch_memory
+from loadtest.bench.harness import (
+    Row,
+    Sample,
+    broker_processes,
+    cpu_seconds,
+    is_smoke,
+    suite,
+    touch_memory,
+)
 from loadtest.bench.speed import SIZE, broker
 from tailrace._protocol.limits import GIB
 from tailrace.tuning import trials
 
 _CLIENTS = _JAVA, _CONFLUENT = "Java", "confluent-kafka"
+_WAYS = {"to": "produces", "from": "consumes"}
 _RECORDS = {_JAVA: 2.5e6, _CONFLUENT: 3e6}
 _WARM_UP_REQUESTS = 10_000
 _REPORT_MS = 50
@@ -60,10 +71,27 @@ def _with_defaults(
     """Give a broker that has just started the load that both get, and then read its memory."""
     yield f"{name}, start", kafka_peer.first_ack(address, "first") - launched_at
     kafka_peer.warm_up(address, max(1, int(_WARM_UP_REQUESTS * scale)), SIZE)
-    for client in _CLIENTS:
-        yield f"{client} to {name}", _produce(address, client, client, scale)
-        yield f"{client} from {name}", _consume(address, client, scale)
-    yield f"{name}, memory", sum(map(own_megabytes, broker_processes(pid)))
+    processes = broker_processes(pid)
+    for client, way in product(_CLIENTS, _WAYS):
+        before = cpu_seconds(processes), sum(os.times()[:4])
+        if way == "to":
+            yield f"{client} to {name}", _produce(address, client, client, scale)
+        else:
+            yield f"{client} from {name}", _consume(address, client, scale)
+        own, clients = cpu_seconds(processes) - before[0], sum(os.times()[:4]) - before[1]
+        yield f"{client} {way} {name}, CPU", 100 * own / (own + clients)
+    yield f"{name}, memory", sum(map(own_megabytes, processes))
+
+
+def _serve_until_first_ack() -> float:
+    """Return the seconds from the launch of `tailrace serve` to a Kafka client's first ack."""
+    address = f"127.0.0.1:{(port := servers.free_port())}"
+    with tempfile.TemporaryDirectory() as folder:
+        command = [str(servers.TAILRACE), "serve", "--data-dir", folder]
+        command += "--listen", "tcp://127.0.0.1:0", "--set", f"kafka_listen={address}"
+        launched_at = time.perf_counter()
+        with servers.running(command, port):
+            return kafka_peer.first_ack(address, "first") - launched_at
 
 
 def _copy(address: str, topic: str, count: int, scale: float) -> float:
@@ -100,12 +128,24 @@ def _copy(address: str, topic: str, count: int, scale: float) -> float:
         Row(f"{each} consumes", "M/s", f"{each} from Tailrace", f"{each} from Kafka", at_least=1)
         for each in _CLIENTS
     ),
-    Row("From the start to the first ack", "s", "Tailrace, start", "Kafka, start", at_most=0.2),
+    *(
+        Row(
+            f"The broker's share of the CPU time while {client} {verb}",
+            "%",
+            f"{client} {way} Tailrace, CPU",
+            f"{client} {way} Kafka, CPU",
+        )
+        for client, (way, verb) in product(_CLIENTS, _WAYS.items())
+    ),
+    Row("From the start to the first ack", "s", "serve, start", "Kafka, start", at_most=0.2),
+    Row("the same, by `EmbeddedBroker`", "s", "Tailrace, start", "Kafka, start"),
     Row("Memory after the load", "MB", "Tailrace, memory", "Kafka, memory", at_most=0.5),
     Row("`tailrace copy` from Kafka", "M/s", "copy", f"{_CONFLUENT} from Kafka", at_least=0.7),
+    Row("Consuming, and only reading each field", "M/s", "fields", f"{_CONFLUENT} from Kafka"),
     rounds=3,
 )
 def _same_client(scale: float) -> Iterator[Sample]:
+    yield "serve, start", _serve_until_first_ack()
     launched_at = time.perf_counter()
     with broker() as ours:
         yield from _with_defaults("Tailrace", ours.bootstrap_servers, ours.pid, launched_at, scale)
@@ -115,4 +155,6 @@ def _same_client(scale: float) -> Iterator[Sample]:
         for client in _CLIENTS:
             rate = _produce(address, client, f"{client}-synced", scale, _SYNCED)
             yield f"{client} to Kafka, synced", rate
-        yield "copy", _copy(address, _CONFLUENT, _count(_CONFLUENT, scale), scale)
+        yield "copy", _copy(address, _CONFLUENT, count := _count(_CONFLUENT, scale), scale)
+        rate = kafka_peer.consume(address, _CONFLUENT, count, kafka_peer.EAGER, reads_fields=True)
+        yield "fields", rate / 1e6
