@@ -106,7 +106,7 @@ class _Gathering:
         self._watches.listen(self._on_news)
         try:
             await self._read_until(ends_at)
-            if self.is_empty and not self.codes and self._watches.renewals():
+            if self.is_empty and not self.codes and (self._has_more or self._watches.renewals()):
                 # An empty response would say that a late worker has nothing.
                 await self._await_news(None, self._watches.renewals)
                 await self._read_until(0)

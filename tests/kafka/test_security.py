@@ -13,6 +13,7 @@ from tailrace.broker.kafka.apis import APIS
 from tailrace.broker.kafka.sasl import MECHANISMS
 from tests.kafka.clients import consumer, for_each, producer
 from tests.kafka.support import Alias, batch, fields_of
+from tests.kafka.test_wide_sessions import WIDTH, Session
 from tests.kafka.wire import Wire
 from tests.support import Served, cli, wait_until
 
@@ -21,6 +22,7 @@ RIGHTS = {
     "root": ALL,
     "nobody": [],
     "leaver": ALL,
+    "demoted": ["--consume=wide"],
     "narrow": ["--produce=own", "--transactions=*"],
     "sharer": ["--groups=*", "--produce=mine", "--consume=mine"],
 }
@@ -235,6 +237,27 @@ def test_sighup_ends_the_connections_of_a_changed_password_and_renews_the_certif
         assert root.call("Metadata", topics=None).topics
     with secured.connect("leaver") as leaver:
         assert leaver.fetch("fuzzed", 0).records
+
+
+def test_a_wide_session_that_loses_its_right_is_told_so_and_gets_no_more(secured):
+    def has_only_refusals():
+        session.fetch(min_bytes=1, max_wait=60_000)
+        return set(session.told.values()) == {"topic_authorization_failed"}
+
+    with secured.connect("root") as root, secured.connect("demoted") as demoted:
+        new = {"name": "wide", "num_partitions": WIDTH, "replication_factor": 1}
+        root.call("CreateTopics", topics=[new])
+        session = Session(demoted, "wide")
+        for _ in range(4):
+            session.fetch()
+        entry = secured.entries["demoted"]
+        secured.entries["demoted"] = entry.replace(b'"wide"', b'"other"')
+        secured.save()
+        secured.served.process.send_signal(signal.SIGHUP)
+        wait_until(has_only_refusals)
+        assert root.produce("wide", batch(b"secret")) == 0
+        assert has_only_refusals()
+    assert not session.read
 
 
 def test_the_gateway_shows_in_the_metrics(secured):

@@ -242,6 +242,20 @@ def test_an_idle_session_hears_that_its_topic_is_deleted_and_made_anew(idle, kaf
     assert session.read == {5: [0, 1, 2, 3]}
 
 
+def test_an_idle_session_hears_of_a_start_that_a_smaller_buffer_has_moved(
+    idle, kafka, admin, topic
+):
+    admin.create_topic(
+        topic, partitions=WIDTH, cleanup_policy="ephemeral", ephemeral_buffer_bytes="1MiB"
+    )
+    kafka.produce(topic, batch(bytes(100_000)), 9)
+    session = idle()
+    assert session.told[9] == (0, 1, 1)
+    admin.alter_topic(topic, ephemeral_buffer_bytes="64KiB")
+    wait_until(session.fetch)
+    assert session.told[9] == (1, 1, 1)
+
+
 @pytest.mark.parametrize("seed", range(2))
 def test_a_session_sees_what_full_fetches_see(idle, kafka, admin, topic, seed):
     dice, session, writer = random.Random(seed), idle(by_id=bool(seed)), Alias(kafka, topic)
