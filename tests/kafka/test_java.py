@@ -1,6 +1,7 @@
 """Kafka 4's Java clients, Streams and its command-line tools."""
 
 import contextlib
+import functools
 import json
 import re
 import subprocess
@@ -12,6 +13,7 @@ import pytest
 
 import tailrace
 from loadtest import apache_kafka, servers
+from tailrace.broker.kafka.fetch_sessions import MAX_UNWATCHED
 from tailrace.workers.api.kafka import ALIASED
 from tests.kafka.support import Alias, cluster_with_gateways
 from tests.kafka.wire import Wire
@@ -20,6 +22,8 @@ from tests.support import produce, values, wait_until
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
 PROGRAMS = Path(__file__).with_name("programs")
+WIDE = 3 * MAX_UNWATCHED
+"""With so many partitions at a node, each of two consumers' fetch sessions has subscriptions."""
 
 
 @pytest.fixture(autouse=True)
@@ -51,12 +55,28 @@ def program(source, *arguments, jar=servers.KAFKA_JAR):
             raise
 
 
-def copy_through(fault, url, bootstrap, protocol, admin):
-    """Two pipelines share a group, and abort every fourth transaction."""
+@contextlib.contextmanager
+def administered(bootstrap, group, admin):
+    """Java's admin client checks what it has made, before the block and again after it."""
+    with program("Administer.java", bootstrap, group, "first") as until:
+        until(lambda: "checked" in admin.list_topics())
+        yield
+    wait_until(lambda: "before" not in admin.list_topics())
+    assert {"before", "after"} & set(admin.list_groups()) == {"after"}
+    made = admin.describe_topic("after")
+    assert (made.settings["retention_ms"], made.settings["segment_bytes"]) == (5_000_000, 2_000_000)
+    assert [(p.start_offset, p.end_offset) for p in made.partitions] == [(1, 3), (0, 0), (0, 0)]
+
+
+def copy_through(fault, url, bootstrap, protocol, admin, width):
+    """Two pipelines share a group, and abort every fourth transaction.
+
+    Under the consumer protocol, Java's admin client works beside them.
+    """
 
     def feed():
-        for partition in (0, 1):
-            sent.extend(some := [b"%d" % (len(sent) + n) for n in range(50)])
+        for partition in (fed := range(0, width, 1 + width // 10)):
+            sent.extend(some := [b"%d" % (len(sent) + n) for n in range(100 // len(fed))])
             produce(url, f"{protocol}-in", some, partition=partition)
 
     def is_copied():
@@ -67,12 +87,16 @@ def copy_through(fault, url, bootstrap, protocol, admin):
 
     sent = []
     for end in ("in", "out"):
-        admin.create_topic(f"{protocol}-{end}", partitions=2)
+        admin.create_topic(f"{protocol}-{end}", partitions=width)
+    beside = contextlib.nullcontext()
+    if protocol == "consumer":
+        beside = administered(bootstrap, protocol, admin)
     with program("Pipeline.java", bootstrap, protocol, protocol, "first") as until:
         feed()
         until(is_copied)
-        with program("Pipeline.java", bootstrap, protocol, protocol, "second") as until_second:
-            until_second(lambda: shares() == [1, 1])
+        second = program("Pipeline.java", bootstrap, protocol, protocol, "second")
+        with second as until_second, beside:
+            until_second(lambda: shares() == [width // 2] * 2)
             feed()
             fault()
             feed()
@@ -83,11 +107,12 @@ def copy_through(fault, url, bootstrap, protocol, admin):
     assert len(values(url, f"{protocol}-out", isolation="read_uncommitted")) > len(sent)
 
 
-@pytest.mark.parametrize("protocol", ["classic", "consumer"])
-def test_a_pipeline_is_exactly_once_through_a_kill(protocol):
+@pytest.mark.parametrize(("protocol", "width"), [("classic", 2), ("consumer", WIDE)])
+def test_a_pipeline_is_exactly_once_through_a_kill(protocol, width):
     with tailrace.EmbeddedBroker(workers=2) as broker, tailrace.Admin(broker.url) as admin:
         bootstrap = broker.bootstrap_servers
-        copy_through(lambda: broker.restart(kill=True), broker.url, bootstrap, protocol, admin)
+        kill = functools.partial(broker.restart, kill=True)
+        copy_through(kill, broker.url, bootstrap, protocol, admin, width)
         with Wire(bootstrap) as kafka:
             listed = kafka.call("ListTransactions").transaction_states
     assert [each.producer_id & ALIASED for each in listed] == [0, 0]  # They went by KIP-890.
@@ -100,7 +125,7 @@ def test_a_pipeline_is_exactly_once_through_a_failover(tmp_path, need):
         cluster, addresses = cluster_with_gateways(tmp_path, stack)
         bootstrap = ",".join(addresses)
         admin = stack.enter_context(cluster.admin())
-        copy_through(cluster.nodes[1].kill, cluster.url, bootstrap, "consumer", admin)
+        copy_through(cluster.nodes[1].kill, cluster.url, bootstrap, "consumer", admin, 3 * WIDE)
     assert not any("Traceback" in node.log for node in cluster.nodes.values())
 
 
