@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+import re
 import signal
 import subprocess
 
@@ -9,6 +10,7 @@ import pytest
 
 import tailrace
 from tailrace.broker.transfer import progress
+from tests.broker.test_cli import on_a_terminal
 from tests.support import TAILRACE, cli, produce, records, values, wait_until
 
 
@@ -156,6 +158,12 @@ def test_a_topic_that_is_no_copy_of_this_one_is_left_alone(url, admin, shared_br
     assert values(other.url, topic) == [b"second", b"second"]
     produce(other.url, topic, [b"of a producer that has moved too soon"])
     assert "is in use" in refusal(url, other.url)
+
+
+def test_a_terminal_is_shown_the_progress(url, other, topic):
+    produce(url, topic, [b"a", b"b"])
+    shown = on_a_terminal(url, "copy", url, other.url, f"--topic={topic}")
+    assert re.search(rb"Copying.*100%.*Records copied: 2;", shown, re.DOTALL)
 
 
 def test_a_wrong_call_is_named_and_shows_no_password(url, tmp_path):
