@@ -65,7 +65,7 @@ def with_delay(headers: object, delay: float | None, deliver_at: datetime | None
             f"deliver_at must be a datetime with a time zone, such as UTC; not {deliver_at!r}"
         )
     elif (due_ms := math.ceil(deliver_at.timestamp() * 1000)) > time.time() * 1000 + MAX_DELAY_MS:
-        raise InvalidArgumentError(f"deliver_at must be within 100 years, not {deliver_at}")
+        raise InvalidArgumentError(f"deliver_at must be within 50 years, not {deliver_at}")
     others = [pair for pair in rows.header_pairs(headers) or () if pair[0] != wire.DELIVER_AT]
     return [*others, (wire.DELIVER_AT, b"%d" % max(0, due_ms))]
 

@@ -85,7 +85,9 @@ def start(value: Start) -> Start:
 def delay_ms(name: str, value: float) -> int:
     """Check a delay in seconds, and return it in milliseconds, rounded up."""
     if isinstance(value, bool) or seconds(name, value, allow_zero=True) * 1000 > MAX_DELAY_MS:
-        raise InvalidArgumentError(f"{name} must be 0 seconds to 100 years, not {value!r}")
+        raise InvalidArgumentError(
+            f"{name} counts seconds from now, up to 50 years, and cannot be {value!r}"
+        )
     return math.ceil(value * 1000)
 
 

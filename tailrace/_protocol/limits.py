@@ -45,7 +45,8 @@ MAX_TRANSACTION_TIMEOUT_MS = 900_000
 
 MAX_LEASE_MS = 3_600_000
 MAX_ATTEMPTS = 1_000_000_000
-MAX_DELAY_MS = 100 * 365 * 86_400_000
+MAX_DELAY_MS = 50 * 365 * 86_400_000
+"""This is less than the time since 1970, so a timestamp cannot pass for a delay."""
 MAX_TAKEN_JOBS = 10_000
 """The most jobs that one request takes."""
 MAX_JOBS_IN_FLIGHT = 100_000

@@ -26,6 +26,7 @@ from tests.support import Raw, produce, values, wait_until
         {"delay": math.nan},
         {"delay": math.inf},
         {"delay": 1e12},
+        {"delay": 1_798_761_605},  # It is `time.time() + 5`.
         {"delay": "60"},
         {"delay": True},
         {"deliver_at": datetime(2030, 1, 1)},
@@ -50,7 +51,7 @@ def test_an_absurd_delay_is_refused_and_nothing_is_stored(url, admin, topic, whe
 def test_a_refused_settlement_leaves_the_job_to_settle(url, topic, open_queue):
     produce(url, topic, [b"a"])
     job = take_one(open_queue())
-    with pytest.raises(tailrace.InvalidArgumentError, match="100 years"):
+    with pytest.raises(tailrace.InvalidArgumentError, match="50 years"):
         job.retry(delay=1e12)
     job.ack()
     with pytest.raises(tailrace.InvalidArgumentError, match="settled already"):
