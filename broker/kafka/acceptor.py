@@ -12,7 +12,7 @@ import socket
 import time
 from collections.abc import Callable, Hashable
 
-from tailrace.broker.kafka.loads import CLOSED, Entry, Loads
+from tailrace.broker.kafka.loads import CLOSED, Loads, PostedLoad
 
 MAX_CONNECTIONS = 10_000
 HEAVY, LIGHT = 8, 1
@@ -57,9 +57,9 @@ class Acceptor:
         self._total_weight = 0
         self._accepting = False
         self._timer: asyncio.TimerHandle | None = None
-        self._awaited: tuple[Entry, float] | None = None
+        self._awaited: tuple[PostedLoad, float] | None = None
         """The gateway that should take the waiting connection, and since when."""
-        self._passed_over: dict[int, Entry] = {}
+        self._passed_over: dict[int, PostedLoad] = {}
 
     def start(self) -> None:
         """Begin to accept, once the other gateways have started too.

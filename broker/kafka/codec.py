@@ -224,7 +224,7 @@ class _Encoder:
             self.pieces += memoryview(data), self._last
 
 
-class EncodedRows:
+class EncodedArray:
     """The items of a response's last array, which its handler encodes a few at a time.
 
     kio would take many seconds for a million of them, and cannot pause. The response has this as

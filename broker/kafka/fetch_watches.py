@@ -24,7 +24,7 @@ _PUSHES_AHEAD = 2
 """One push for the changes before a fetch, and one to wake it. An absent client gets no more."""
 
 
-class Sender(Protocol):
+class WatchCaller(Protocol):
     """What the subscriptions need of their connection's `Caller`."""
 
     def start(
@@ -37,7 +37,7 @@ class Sender(Protocol):
 class _Watch:
     """One subscription. Its first push names all of its partitions."""
 
-    caller: Sender
+    caller: WatchCaller
     worker: int
     keys: dict[tuple[str, int], Key]
     request_id: int = 0
@@ -62,7 +62,9 @@ class Watches:
     def __contains__(self, key: Key) -> bool:
         return key in self._watched
 
-    def subscribe(self, caller: Sender, worker: int, parts: Mapping[Key, wire.ReadPart]) -> None:
+    def subscribe(
+        self, caller: WatchCaller, worker: int, parts: Mapping[Key, wire.ReadPart]
+    ) -> None:
         """Watch these partitions, in place of the worker's present ones."""
         if old := self._by_worker.get(worker):
             self._end(old)

@@ -14,7 +14,7 @@ from tailrace._protocol.values import GroupMember
 from tailrace.broker.kafka import codes, share_queues
 from tailrace.broker.kafka.caller import Caller
 from tailrace.broker.kafka.cluster import NO_OPERATIONS
-from tailrace.broker.kafka.codec import EncodedRows, Fields
+from tailrace.broker.kafka.codec import EncodedArray, Fields
 from tailrace.broker.kafka.groups import member_fields
 from tailrace.workers.api import kafka
 from tailrace.workers.api.topics import GROUPS, coordinator_of
@@ -114,7 +114,7 @@ async def list_groups(caller: Caller, request: Fields) -> Fields:
         {each.strip().lower() for each in request.get(name) or ()}
         for name in ("states_filter", "types_filter")
     )
-    rows = EncodedRows(flexible=request.version >= _FLEXIBLE_VERSION)
+    rows = EncodedArray(flexible=request.version >= _FLEXIBLE_VERSION)
     queues = {name for topic in caller.metadata.catalog.topics.values() for name in topic.queues}
     try:
         for number in caller.own_coordinators(GROUPS):

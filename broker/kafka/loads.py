@@ -18,7 +18,7 @@ def gateway_number(front: int) -> int:
     return front - ROUTER - 1
 
 
-class Entry(NamedTuple):
+class PostedLoad(NamedTuple):
     load: int
     posted_ns: int
     """This is 0 until the gateway has started for the first time."""
@@ -41,6 +41,6 @@ class Loads:
     def post(self, gateway: int, load: int) -> None:
         os.pwrite(self.descriptor, _ENTRY.pack(load, time.monotonic_ns()), gateway * _ENTRY.size)
 
-    def read(self) -> list[Entry]:
+    def read(self) -> list[PostedLoad]:
         entries = _ENTRY.iter_unpack(os.pread(self.descriptor, self._size, 0))
-        return [Entry(load, posted_ns, n) for n, (load, posted_ns) in enumerate(entries)]
+        return [PostedLoad(load, posted_ns, n) for n, (load, posted_ns) in enumerate(entries)]

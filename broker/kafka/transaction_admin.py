@@ -8,7 +8,7 @@ from tailrace._protocol import wire
 from tailrace._protocol.errors import NotAuthorizedError, TailraceError, UnknownTransactionError
 from tailrace.broker.kafka import codes, patterns
 from tailrace.broker.kafka.caller import Caller, parts_of
-from tailrace.broker.kafka.codec import EncodedRows, Fields, time_of
+from tailrace.broker.kafka.codec import EncodedArray, Fields, time_of
 from tailrace.broker.kafka.produce import partition_of
 from tailrace.workers.api import kafka
 from tailrace.workers.api.topics import TRANSACTIONS, coordinator_of
@@ -29,7 +29,7 @@ async def list_transactions(caller: Caller, request: Fields) -> Fields:
     least_ms, pattern = request.get("duration_filter", -1), request.get("transactional_id_pattern")
     response = Fields(error_code=Code.none, transaction_states=[])
     response.unknown_state_filters = sorted(states - _STATES)
-    rows = EncodedRows(flexible=True)
+    rows = EncodedArray(flexible=True)
     endings = {state: rows.string(state) for state in _STATES if not states or state in states}
     try:
         if pattern:

@@ -64,7 +64,7 @@ def test_filters_apply_to_every_page(kafka, names):
 @pytest.mark.parametrize("version", [0, 2, 3])
 def test_encoded_rows_are_the_bytes_that_kio_writes(version, count):
     groups = [codec.Fields(group_id=f"g{n}", protocol_type="p" * (n % 200)) for n in range(count)]
-    rows = codec.EncodedRows(flexible=version >= 3)
+    rows = codec.EncodedArray(flexible=version >= 3)
     for each in groups:
         rows.extend([rows.string(each.group_id) + rows.string(each.protocol_type)])
     header, fields = codec.Header(KEYS["ListGroups"], version, 7), {"error_code": Code.none}
