@@ -362,7 +362,9 @@ def leader_epochs(p):
     p.produce("some", batch(b"a", b"b"))
     p.note("of a batch", batch_epochs(p.fetch("all", 0).records) == [epoch])
     page = p.call("DescribeTopicPartitions", topics=[{"name": p.name}])
-    p.note("of a page", [each.leader_epoch - epoch for each in page.topics[0].partitions])
+    listed = p.call("Metadata", topics=[{"name": p.name}])
+    pairs = zip(page.topics[0].partitions, listed.topics[0].partitions, strict=True)
+    p.note("of a page", [paged.leader_epoch - each.leader_epoch for paged, each in pairs])
     for timestamp in (-1, -2, -3, 1001, 5000):
         parts = [{"timestamp": timestamp, "current_leader_epoch": epoch}]
         asked = {"replica_id": -1, "topics": [{"name": p.name, "partitions": parts}]}
