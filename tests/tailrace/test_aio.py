@@ -103,12 +103,12 @@ def test_kernels_never_compile_or_load_on_the_event_loop(url, topic):
     code = """
 import asyncio, sys, threading
 from tailrace import aio
-from tailrace._protocol.records.kernel_cache import Entry
-threads, load = set(), Entry.load
+from tailrace._protocol.records.kernel_cache import CacheEntry
+threads, load = set(), CacheEntry.load
 def spy(entry):
     threads.add(threading.current_thread() is threading.main_thread())
     return load(entry)
-Entry.load = spy
+CacheEntry.load = spy
 async def main(url, topic):
     async with aio.Producer(url, compression="gzip") as producer:
         await producer.send(topic, b"v" * 1000, key=b"k")

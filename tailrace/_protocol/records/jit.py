@@ -66,7 +66,7 @@ def kernel(function: Function) -> Function:
     The result is the bare entry point. It skips numba's dispatch on types, so it takes `bytes`,
     a `bytearray` or a `memoryview` as they are, in under 100 ns. It holds the GIL.
     """
-    entry = kernel_cache.Entry(function)
+    entry = kernel_cache.CacheEntry(function)
     if (code := entry.load()) is None:
         entry.save(code := _compile(function))
     return cast(Function, code.link(function))

@@ -75,7 +75,7 @@ def _folders(source: Path) -> Iterator[Path]:
                 return
 
 
-class Entry:
+class CacheEntry:
     """One kernel's place in the cache."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
