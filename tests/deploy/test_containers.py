@@ -47,13 +47,13 @@ def copy_from_host(root, paths):
 
 
 def make_base(root):
-    """Stand in for the base image: a Python, the libraries that wheels expect, and 5 commands."""
+    """Stand in for the base image: a Python, the libraries that wheels expect, and 3 commands."""
     if not shutil.which("micromamba"):
         pytest.skip("micromamba is missing; it installs conda-forge's builds of Python")
     wanted = "python=" + re.search(r"python:([\d.]+)", LAST["FROM"])[1]
     place = "--prefix", root / "usr/local", "--relocate-prefix", "/usr/local", "--always-copy"
     run("micromamba", "create", "--yes", *place, "--channel", "conda-forge", wanted)
-    commands = [f"/bin/{name}" for name in ("sh", "env", "cp", "mkdir")] + ["/usr/bin/install"]
+    commands = [f"/bin/{name}" for name in ("sh", "env")] + ["/usr/bin/install"]
     libraries = set(re.findall(r"(/\S+) \(0x", run("ldd", *commands)))
     (libc,) = (Path(each) for each in libraries if "/libc.so" in each)
     for name in ("m", "dl", "rt", "pthread", "util", "resolv", "stdc++", "gcc_s", "z"):
@@ -113,10 +113,6 @@ def copy_from_checkout(source, target):
             shutil.copy(ROOT / name, to)
 
 
-def files_in(folder):
-    return {f.relative_to(folder): f.read_bytes() for f in folder.rglob("*") if f.is_file()}
-
-
 class Container:
     """It has the image's user and a read-only root, and volumes and loopback ports of its own."""
 
@@ -161,8 +157,8 @@ class Container:
         check = json.loads(self.local(LAST["HEALTHCHECK"].partition("CMD ")[2]))
         wait_until(is_healthy, 180)
 
-    def kernels(self):
-        return files_in(self.folder / "tmp/kernels")
+    def compiled_kernels(self):
+        return list(self.folder.glob("tmp/**/*.kernel"))
 
     def stop(self):
         self._signal(signal.SIGTERM)
@@ -217,9 +213,12 @@ def test_the_image_serves_in_a_clean_root_as_each_file_runs_it(need):
             assert response.status == 200
         assert run(*single.inside, "python", "-c", SURROUNDINGS) == "10001 True False\n"
         single.stop()
-        built = files_in(image.root / "opt/tailrace/kernels")
-        assert built
-        assert single.kernels() == built  # Nothing was compiled again.
+        assert list(image.root.glob("opt/**/*.kernel"))
+        assert single.compiled_kernels() == []
+
+        elsewhere = *single.inside, "NUMBA_CPU_NAME=generic", "python", "-c"
+        run(*elsewhere, "import tailrace._protocol.records.crc")
+        assert single.compiled_kernels()  # Another processor's kernels have a place to go.
 
         (keys := root / "keys").mkdir()
         cli("keys", "new", "broker", cwd=keys)
@@ -238,4 +237,4 @@ def test_the_image_serves_in_a_clean_root_as_each_file_runs_it(need):
             assert values(started[-1].local("tcp://pod:5570"), "t", **own) == [name.encode()]
             for pod in started:
                 pod.stop()
-                assert pod.kernels() == built
+                assert pod.compiled_kernels() == []
