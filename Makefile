@@ -7,7 +7,7 @@ TEST_PROCESSES := 3
 # The checkout is installed in place, so without this each process would compile its source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo console cluster-demo test test-slow test-long test-paths test-all kernels lint bench bench-kernels loadtest torture clean
+.PHONY: demo console cluster-demo test test-slow test-paths test-all kernels lint bench bench-kernels loadtest torture clean
 
 demo: .venv/runtime
 	$(BIN)/tailrace demo
@@ -24,12 +24,9 @@ test:
 	$(PYTEST) -m "not slow" $(ARGS)
 
 # These spend much of their time waiting for leases and time-outs.
-test-slow test-long: TEST_PROCESSES := 4
+test-slow: TEST_PROCESSES := 4
 test-slow: kernels
-	$(PYTEST) -m "slow and not long" $(ARGS)
-
-test-long: kernels
-	$(PYTEST) -m long $(ARGS)
+	$(PYTEST) -m slow $(ARGS)
 
 # `make test` runs these over the workers' Unix sockets.
 CLIENT_TESTS := $(addprefix tests/tailrace/test_,$(addsuffix .py,aio batches client_model commits consumer failures \
@@ -40,7 +37,7 @@ test-paths: kernels
 	$(PYTEST) -m "not slow" --path router $(CLIENT_TESTS) $(ARGS)
 	$(PYTEST) -m "not slow" --path port $(CLIENT_TESTS) tests/cluster/test_nodes.py $(ARGS)
 
-test-all: test test-slow test-paths test-long
+test-all: test test-slow test-paths
 
 # Compile the kernels once, for all the tests.
 kernels: .venv/dev

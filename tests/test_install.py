@@ -257,7 +257,6 @@ def test_an_install_adds_one_name_and_works_beside_an_application(
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.long
 def test_demo_runs_from_a_wheel_with_no_writable_cache_folder(wheel, environment, tmp_path):
     package = environment.install(wheel)
     # A file in the place of each cache folder stops root too, which permissions would not.

@@ -66,7 +66,6 @@ def lowest_versions():
     return [each.split(",")[0].replace(">=", "==") for each in stated if ">=" in each]
 
 
-@pytest.mark.long
 def test_demo_and_main_job_run_on_the_newest_python(clone, tmp_path):
     python = conda_python(tmp_path / "python", "python>=3.14")
     assert run(python, "-c", MISSING_NAMES, *SYSTEM_MODULES, cwd=clone) == ""
@@ -74,7 +73,6 @@ def test_demo_and_main_job_run_on_the_newest_python(clone, tmp_path):
     main_job.run(clone / ".venv/bin/tailrace", evicted=False)
 
 
-@pytest.mark.long
 def test_every_part_runs_with_the_lowest_stated_versions(clone, tmp_path, need, minio_endpoint):
     need("etcd")
     oldest = PROJECT["requires-python"].replace(">=", "=")

@@ -36,7 +36,6 @@ def test_transactions_are_whole_and_no_group_is_ahead_of_its_output(url, tmp_pat
 
 
 @pytest.mark.slow
-@pytest.mark.long
 def test_a_cluster_is_backed_up_as_one_cut_also_with_a_node_down(make_cluster, tmp_path):  # noqa: F811
     cluster = make_cluster(3)
     check_backups_under_traffic(cluster.url, tmp_path, 2)

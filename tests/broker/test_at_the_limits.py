@@ -78,7 +78,6 @@ def committed(admin, group):
     return [partition.committed_offset for partition in admin.describe_group(group).partitions]
 
 
-@pytest.mark.long
 def test_the_widest_topic_works_under_the_longest_name():
     with (
         tailrace.EmbeddedBroker(workers=1) as broker,
@@ -115,7 +114,6 @@ def test_the_widest_topic_works_under_the_longest_name():
             assert [record.value for record in consumer.read_to_end()] == [b"last"]
 
 
-@pytest.mark.long
 def test_the_most_topics_work_under_the_longest_names(tmp_path):
     names = [f"{number:0{MAX_TOPIC_NAME}}" for number in range(MAX_TOPICS)]
     directory = DataDirectory(tmp_path)  # Written here, since each creation would be a sync.

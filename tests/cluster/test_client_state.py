@@ -14,7 +14,6 @@ from tests.support import Raw, cli, produce, wait_until
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.long
 def test_a_missed_deletion_is_reported_after_founding_a_takeover_and_a_restore(
     make_cluster, tmp_path
 ):

@@ -155,7 +155,6 @@ def server(tmp_path, need):
 
 
 @pytest.mark.slow
-@pytest.mark.long
 def test_ranges_of_any_size_are_read_whole_and_at_one_revision(server):
     writer = client_of(server)
     small = {f"/a/{n:05}": b"%0150d" % n for n in range(30_000)}

@@ -68,7 +68,6 @@ def test_a_fourth_node_takes_a_quarter_of_the_logs_and_its_share_of_the_segments
     assert values(cluster.url, "t") == numbered(0, 25)
 
 
-@pytest.mark.long
 def test_nodes_keep_to_their_roles_and_a_loss_fails_the_check_until_it_is_seen(make_cluster, need):
     cluster = make_cluster(0, default_replicas=1, cluster_lease_ms="4500ms")
     for number, roles in enumerate(("sequencer", "storage", "storage"), 1):

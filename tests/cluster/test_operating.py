@@ -91,7 +91,6 @@ def test_an_application_changes_nothing_but_its_url(make_cluster):
     assert [gap.reason for gap in gaps] == ["evicted"]
 
 
-@pytest.mark.long
 def test_a_single_node_founds_a_cluster_whole_and_can_then_be_drained_away(make_cluster, tmp_path):
     tier = {"tier_url": (tmp_path / "bucket").as_uri(), "tier_max_delay_ms": 100}
     tier["log_retention_check_interval_ms"] = 100
@@ -156,7 +155,6 @@ def test_a_single_node_founds_a_cluster_whole_and_can_then_be_drained_away(make_
         assert values(restored.url, "cold") == numbered(0, 320)
 
 
-@pytest.mark.long
 def test_what_does_not_belong_is_refused_and_changes_nothing(make_cluster, tmp_path):
     cluster = make_cluster(2)
     one, two = cluster.nodes.values()

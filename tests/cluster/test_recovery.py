@@ -159,7 +159,6 @@ def test_after_a_restore_nothing_is_acked_or_deleted_until_all_is_recovered(make
     assert not files(*(node.data / "aside" for node in others(cluster))) & before
 
 
-@pytest.mark.long
 def test_a_log_that_may_be_on_a_disk_that_is_not_back_waits_and_reuses_no_offset(make_cluster):
     cluster = make_cluster(3)
     create(cluster, "safe")
@@ -204,7 +203,6 @@ def test_a_log_that_may_be_on_a_disk_that_is_not_back_waits_and_reuses_no_offset
     cluster.await_settled()
 
 
-@pytest.mark.long
 def test_a_recovery_waits_only_for_nodes_that_have_ever_stored(make_cluster, tmp_path):
     cluster = make_cluster(1, default_replicas=1, default_min_replicas=1)
     for number in (2, 3):
@@ -231,7 +229,6 @@ def test_a_recovery_waits_only_for_nodes_that_have_ever_stored(make_cluster, tmp
     assert values(cluster.url, "t") == [*numbered(0, 10), b"next"]
 
 
-@pytest.mark.long
 def test_a_disk_that_was_not_mounted_is_not_replaced_unasked_and_comes_back(make_cluster, tmp_path):
     tier = {"tier_url": (tmp_path / "bucket").as_uri(), "tier_max_delay_ms": "1h"}
     cluster = make_cluster(1, default_replicas=1, log_retention_check_interval_ms=100, **tier)
@@ -277,7 +274,6 @@ def test_a_disk_that_was_not_mounted_is_not_replaced_unasked_and_comes_back(make
     assert values(cluster.url, "cold") == [*numbered(0, 10), b"after"]
 
 
-@pytest.mark.long
 def test_what_the_map_has_only_forgotten_is_moved_aside_and_can_be_brought_back(make_cluster):
     cluster = make_cluster(1, default_replicas=1)
     (node,) = cluster.nodes.values()

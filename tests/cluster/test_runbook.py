@@ -81,7 +81,6 @@ class Operator:
 
 @pytest.mark.slow
 @pytest.mark.timeout(400)
-@pytest.mark.long
 def test_each_disasters_commands_bring_every_record_back(
     make_cluster, tmp_path, need, minio_endpoint
 ):

@@ -48,7 +48,6 @@ def test_a_node_whose_directory_is_replaced_counts_for_no_ack(make_cluster):
         producer.send("t", b"b").result()
 
 
-@pytest.mark.long
 def test_a_node_that_joins_with_a_wrong_clock_removes_nothing(make_cluster, need, tmp_path):
     cluster = make_cluster(2, default_replicas=2, log_retention_check_interval_ms=100)
     create(cluster, "t", partitions=6)

@@ -195,7 +195,6 @@ def pods(image, stack, name, **own):
     return started
 
 
-@pytest.mark.long
 def test_the_image_serves_in_a_clean_root_as_each_file_runs_it(need):
     if os.geteuid():
         pytest.skip("it takes root to enter the image's root as its user")

@@ -38,7 +38,6 @@ def folder():
 
 
 @pytest.mark.slow
-@pytest.mark.long
 def test_ready_comes_after_recovery_and_the_watchdog_follows_the_workers(folder):
     listener = Listener(str(folder / "notify"))
     os.chmod(folder / "notify", 0o777)

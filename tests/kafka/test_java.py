@@ -118,7 +118,6 @@ def test_a_pipeline_is_exactly_once_through_a_kill(protocol, width):
     assert [each.producer_id & ALIASED for each in listed] == [0, 0]  # They went by KIP-890.
 
 
-@pytest.mark.long
 def test_a_pipeline_is_exactly_once_through_a_failover(tmp_path, need):
     need("etcd")
     with contextlib.ExitStack() as stack:
@@ -129,7 +128,6 @@ def test_a_pipeline_is_exactly_once_through_a_failover(tmp_path, need):
     assert not any("Traceback" in node.log for node in cluster.nodes.values())
 
 
-@pytest.mark.long
 def test_streams_joins_with_a_versioned_store_exactly_once(tailrace_broker, tmp_path, need):
     need(servers.STREAMS_JAR)
     url, now = tailrace_broker.url, int(time.time() * 1000)
@@ -148,7 +146,6 @@ def test_streams_joins_with_a_versioned_store_exactly_once(tailrace_broker, tmp_
     assert settings["min_compaction_lag_ms"] > 24 * 3_600_000
 
 
-@pytest.mark.long
 def test_the_command_line_tools(tailrace_broker):
     def tool(name, *arguments):
         main_class = f"org.apache.kafka.tools.{name}"

@@ -68,7 +68,6 @@ def test_a_share_consumer_works_through_a_kill_and_the_tool_moves_its_group(need
         assert admin.describe_queue("jobs", "sharers").ready == 60
 
 
-@pytest.mark.long
 def test_a_share_consumer_works_through_a_failover(tmp_path, need):
     need(servers.KAFKA_JAR)
     need("etcd")

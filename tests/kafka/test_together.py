@@ -232,7 +232,6 @@ def _built(need):
         pytest.skip(str(missing))
 
 
-@pytest.mark.long
 def test_go_clients_lose_and_repeat_nothing_through_a_kill_of_a_single_node(tmp_path):
     """test_java.py has the Java clients on a single node."""
     with (
@@ -243,7 +242,6 @@ def test_go_clients_lose_and_repeat_nothing_through_a_kill_of_a_single_node(tmp_
         run_through(lambda: broker.restart(kill=True), [go_clients], programs, broker.url, admin)
 
 
-@pytest.mark.long
 def test_clients_streams_and_tools_lose_and_repeat_nothing_through_a_failover(tmp_path, need):
     def fail_over():
         cluster.nodes[1].kill()  # It is the controller, and the first of the bootstrap servers.

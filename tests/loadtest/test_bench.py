@@ -26,7 +26,6 @@ PROGRAMS |= {name: [*REDIS, "nats-server"] for name in ("queue-hundreds", "queue
 PROGRAMS |= {
     name: ["java", servers.KAFKA_JAR] for name in ("apache-kafka", "same-client", "share-groups")
 }
-LONG = "apache-kafka", "same-client", "share-groups", "takeover", "failover"
 
 
 class SpareBrokers:
@@ -85,9 +84,7 @@ def spare_brokers():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=[pytest.mark.long] * (n in LONG)) for n in SUITES]
-)
+@pytest.mark.parametrize("name", SUITES)
 def test_each_suite_measures_what_its_rows_show(name, need, spare_brokers, monkeypatch):
     monkeypatch.setattr(tailrace, "EmbeddedBroker", spare_brokers.broker)
     monkeypatch.setattr(path_counts, "read", spare_brokers.read_counts)

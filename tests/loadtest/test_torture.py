@@ -20,7 +20,6 @@ def test_random_kills_under_traffic_break_no_promise():
 
 @pytest.mark.slow
 @pytest.mark.timeout(1200)
-@pytest.mark.long
 def test_each_fault_of_a_cluster_under_traffic_breaks_no_promise(need):
     need("etcd"), need("ip"), need("minio")
     if os.geteuid():

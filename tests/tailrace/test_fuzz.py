@@ -29,7 +29,6 @@ anything = st.recursive(
 
 
 @pytest.mark.slow
-@pytest.mark.long
 def test_no_input_takes_a_kernel_outside_its_buffers():
     code = "from tests.tailrace.fuzz_kernels import main; main(30_000); print('clean')"
     assert python(code, env={**os.environ, "NUMBA_BOUNDSCHECK": "1"}, cwd=ROOT) == "clean\n"

@@ -36,7 +36,6 @@ def await_cut(url):
 
 
 @pytest.mark.slow
-@pytest.mark.long
 def test_no_restore_during_traffic_tears_a_transaction_or_puts_a_group_ahead(local):
     url = local.start(workers=2).url
     with pipelines(url, **EVICTED):

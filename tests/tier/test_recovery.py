@@ -20,7 +20,6 @@ def tier_each(site, url, topic, sent):
 
 
 @pytest.mark.slow
-@pytest.mark.long
 def test_a_drill_needs_no_right_to_write_and_can_take_over_later(site, faults, serve):
     owner = site.start(workers=2)
     site.admin.create_topic("t", **EVICTED)
@@ -161,7 +160,6 @@ def test_a_pulled_backup_opens_with_its_brokers_settings_or_with_a_new_prefix(lo
 
 
 @pytest.mark.slow
-@pytest.mark.long
 def test_status_and_detach_report_what_is_missing_short_or_damaged(local, serve):
     broker, bucket = local.start(workers=1), local.folder / "bucket"
     local.admin.create_topic("t", **EVICTED)

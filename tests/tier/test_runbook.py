@@ -63,7 +63,6 @@ class Operator:
             )
 
 
-@pytest.mark.long
 def test_a_drill_a_lost_disk_and_a_lost_bucket_cost_what_the_page_says(tmp_path):
     with contextlib.ExitStack() as stack:
         operator = Operator(tmp_path, stack)

@@ -241,7 +241,6 @@ def test_one_failed_upload_among_many_leaves_no_hole_and_evicts_nothing_early(si
     assert values(url, "t") == numbered(0, 2000)
 
 
-@pytest.mark.long
 def test_a_kill_at_each_step_of_upload_merge_and_delete_loses_nothing_and_leaves_nothing(
     site, faults
 ):
