@@ -20,11 +20,10 @@ from tailrace.broker.web.app import make_app
 from tailrace.broker.web.call import json_response
 from tailrace.broker.web.failures import failure_of
 from tailrace.broker.web.logins import Logins
-from tailrace.workers.api.board import PULSE_SECONDS, Board, front_slot
+from tailrace.workers.api.board import PULSE_SECONDS, Board, web_slot
 from tailrace.workers.api.control import Config, ControlSocket, KeyUpdate, Ready, finish_loading
 from tailrace.workers.api.keyring import Keyring
 from tailrace.workers.api.reports import FrontReport
-from tailrace.workers.api.settings import MAX_GATEWAYS
 
 _DRAIN_SECONDS, _TICKS_PER_SECOND = 5, 10
 _log = logging.getLogger(__name__)
@@ -131,7 +130,7 @@ async def serve(control: ControlSocket, config: Config) -> None:
 
     def pulse() -> None:
         loop.call_later(PULSE_SECONDS, pulse)
-        board, slot = Board(config.board), front_slot(1 + MAX_GATEWAYS, settings.workers)
+        board, slot = Board(config.board), web_slot(settings.workers)
         board.beat(slot)
         board.post(slot, FrontReport(time.monotonic(), time.process_time()))
 
