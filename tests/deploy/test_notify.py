@@ -1,6 +1,7 @@
 """What the broker tells a real notify socket, as a user who is not root."""
 
 import os
+import signal
 import socket
 import tempfile
 from pathlib import Path
@@ -8,7 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.support import Served, info, produce, stopped
+from tests.support import Served, info, produce, stopped, wait_until
 
 # It may read everything, since Python and the checkout may lie in root's home.
 NOBODY = "setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"
@@ -54,12 +55,15 @@ def test_ready_comes_after_recovery_and_the_watchdog_follows_the_workers(folder)
         produce(url, "t", [b"v"])
         worker = info(url).workers[0].pid
         assert psutil.Process(worker).uids().effective != 0
-        assert "NOTIFY_SOCKET" not in psutil.Process(worker).environ()
         listener.until("WATCHDOG=1")
         with stopped(worker):
             for _ in range(2):
                 assert "WATCHDOG=1" not in listener.until("STATUS=worker 0 is stalled")[-1]
         assert "STATUS=serving" in listener.until("WATCHDOG=1")[-1]
+        # /proc shows a fork with its parent's first environment, so look at a restarted worker.
+        os.kill(worker, signal.SIGKILL)
+        restarted = wait_until(lambda: {info(url).workers[0].pid} - {worker, None}).pop()
+        assert "NOTIFY_SOCKET" not in psutil.Process(restarted).environ()
         assert broker.stop() == 0
         assert "EXTEND_TIMEOUT_USEC=60000000" in listener.until("STOPPING=1")[-1]
     finally:

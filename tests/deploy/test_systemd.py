@@ -100,7 +100,7 @@ def test_the_service_starts_reloads_survives_and_stops_under_a_real_systemd(host
     assert host.run("stat", "-c", "%U", f"/proc/{first['pid']}").stdout == "tailrace\n"
     status = host.run("cat", f"/proc/{first['pid']}/status").stdout
     assert f"Cpus_allowed_list:\t{first['cpu']}\n" in status
-    assert host.run("find", "/var/cache/tailrace", "-name", "*.nbi").stdout
+    assert host.run("find", "/var/cache/tailrace", "-name", "*.kernel").stdout
     fed_at = host.show("WatchdogTimestampMonotonic")
     wait_until(lambda: host.show("WatchdogTimestampMonotonic") != fed_at)
 
