@@ -120,7 +120,7 @@ class Caller(ClientSession):
             self._on_submit()
         return request_id, answer
 
-    def hurry(self, request_id: int) -> None:
+    def cut_short(self, request_id: int) -> None:
         """End a parked fetch or a subscription, unless it has ended."""
         for call, pending_id in self.pending.items():
             if pending_id == request_id:

@@ -97,7 +97,7 @@ class _Gathering:
         self._add(topics := [topic for topic in topics if topic.partitions])
         if topics and not self._has_more:
             self._has_more = True
-            self._caller.hurry(self._read_id)
+            self._caller.cut_short(self._read_id)
         self._woken.set()
 
     async def run(self, wait_ms: int) -> None:
@@ -126,7 +126,7 @@ class _Gathering:
                 may_go_on = await self._read(wait_ms)
             else:
                 self._has_more = False
-                await self._await_news(wait_ms / 1000, self._watches.__len__)
+                await self._await_news(wait_ms / 1000, lambda: len(self._watches) > 0)
                 may_go_on = self._has_more
             if not (may_go_on and wait_ms) or (self._size_bytes and self._size_bytes >= enough):
                 return

@@ -30,7 +30,7 @@ class WatchCaller(Protocol):
     def start(
         self, request: link.Request, *, on_push: Callable[[wire.Pushed], None] | None = None
     ) -> tuple[int, asyncio.Future[Any]]: ...
-    def hurry(self, request_id: int) -> None: ...
+    def cut_short(self, request_id: int) -> None: ...
 
 
 @dataclass(eq=False)
@@ -83,12 +83,12 @@ class Watches:
 
     async def renew(self) -> None:
         """Learn of all that has changed until now, except from a worker that is late."""
+        self.was_cut_off = False
         for watch in self._by_worker.values():
             if not watch.renewal:
                 self._add_credit(watch)
         if renewals := self.renewals():
             await asyncio.wait(renewals, timeout=STRAGGLER_SECONDS)
-        self.was_cut_off = False
 
     def renewals(self) -> list[asyncio.Future[Any]]:
         return [watch.renewal for watch in self._by_worker.values() if watch.renewal]
@@ -140,4 +140,4 @@ class Watches:
         del self._by_worker[watch.worker]
         self._watched.difference_update(watch.keys.values())
         self.due.update(watch.keys.values())
-        watch.caller.hurry(watch.request_id)
+        watch.caller.cut_short(watch.request_id)
