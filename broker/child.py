@@ -77,6 +77,14 @@ class Child:
         """Make the first process now, which waits for `start`. A later one is a new interpreter."""
         self._forked = self._spawn(Fork)
 
+    def discard_fork(self) -> None:
+        """End the first process, if it still waits."""
+        if self._forked:
+            (process, control), self._forked = self._forked, None
+            process.kill()
+            process.wait()
+            control.socket.close()
+
     def _spawn(self, how: Callable[[str, list[str], list[int]], _Process]) -> _Spawned:
         ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         ours.setblocking(False)  # A stopped child must not stop the supervisor.

@@ -93,10 +93,18 @@ class Supervisor:
 
     def run(self, *, replace_node: bool = False) -> bool:
         """Serve until SIGTERM or SIGINT. Return whether every child then stopped cleanly."""
-        settings = self._settings
         _raise_descriptor_limit()
-        for child in self._health.children + [self._web] * bool(settings.http_listen):
-            child.fork()
+        # A parent may have ignored these. Then children would leave no status, and not stop.
+        for number in (signal.SIGCHLD, signal.SIGTERM):
+            signal.signal(number, signal.SIG_DFL)
+        with contextlib.ExitStack() as stack:
+            for child in self._health.children + [self._web] * bool(self._settings.http_listen):
+                child.fork()
+                stack.callback(child.discard_fork)
+            return self._serve(replace_node=replace_node)
+
+    def _serve(self, *, replace_node: bool) -> bool:
+        settings = self._settings
         self._catch_signals()
         logs.start("supervisor", settings)
         address_lock = claims.claim_address(settings.listen)

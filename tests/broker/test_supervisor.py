@@ -44,6 +44,17 @@ def test_a_child_has_its_name_and_no_listener_of_anothers_and_does_not_load_numb
     }
 
 
+def test_signals_that_the_parent_ignores_spoil_no_restart_no_stop_and_no_failed_start(serve):
+    ignoring = "env", "--ignore-signal=CHLD,TERM"
+    served = serve("--workers", 1, prefix=ignoring)
+    refused = serve("--workers", 1, "--set=http_listen=127.0.0.1:0", prefix=ignoring)
+    assert refused.process.wait(60) == 1
+    os.kill(info(served.url).workers[0].pid, signal.SIGKILL)
+    wait_until(lambda: "worker 0 ended by Killed" in served.log)
+    produce(served.url, "t", [b"v"])
+    assert served.stop() == 0
+
+
 @pytest.mark.parametrize("victim", ["worker 0", "worker 1", "router"])
 def test_a_child_killed_under_load_is_restarted_and_no_ack_is_lost(serve, victim):
     url = serve("--workers", 2, "--set", "log_segment_bytes=200kB").url
