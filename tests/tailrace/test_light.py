@@ -99,6 +99,26 @@ assert tailrace._client.kernels.kernels.state.name != "UNLOADED"
     assert len(values(url, topic)) == 110_001
 
 
+def test_bulk_traffic_goes_on_without_kernels_where_machine_code_may_not_be_made(url, topic):
+    program = """
+import ctypes, sys, time, tailrace
+from tailrace._client.kernels import kernels
+PR_SET_MDWE, REFUSE_EXEC_GAIN = 65, 1  # As systemd's MemoryDenyWriteExecute does.
+if ctypes.CDLL(None).prctl(PR_SET_MDWE, REFUSE_EXEC_GAIN, 0, 0, 0):
+    sys.exit(print("unsupported"))
+with tailrace.Producer(sys.argv[1]) as producer:
+    producer.send_many(sys.argv[2], [b"v"] * 110_000).result()
+    while kernels.state.name == "LOADING":
+        time.sleep(0.01)
+    producer.send_many(sys.argv[2], [b"v"] * 1000).result()
+print(kernels.state.name)
+"""
+    if (said := python(program, url, topic)) == "unsupported\n":
+        pytest.skip("PR_SET_MDWE needs Linux 6.3")
+    assert said == "FAILED\n"
+    assert len(values(url, topic)) == 111_000
+
+
 BLOBS = st.none() | st.binary(max_size=40)
 ROWS = st.tuples(
     BLOBS,

@@ -13,12 +13,15 @@ import sys
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import llvmlite
 import msgspec
 from llvmlite import binding
 
+from tailrace._protocol import limits
+from tailrace._protocol.records import layout
 from tailrace._protocol.records.machine_code import NUMBA_FOLDER, MachineCode
 
 _CHECKSUM_BYTES = 4
@@ -30,13 +33,16 @@ def _digest(*parts: object) -> str:
     return hashlib.blake2b(msgspec.msgpack.encode(parts), digest_size=_DIGEST_BYTES).hexdigest()
 
 
+def _constants(module: ModuleType) -> dict[str, str]:
+    return {name: repr(each) for name, each in vars(module).items() if type(each) is int}
+
+
 @functools.cache
 def _digest_of_surroundings() -> str:
     """Cover the compiler, the CPU, and this package, whose helpers any kernel may call."""
     chosen = {name: os.environ.get(f"NUMBA_{name}") for name in _COMPILER_VARIABLES}
     host = binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten()
     files = [NUMBA_FOLDER / "_version.py", *sorted(Path(__file__).parent.glob("*.py"))]
-    files.append(Path(__file__).parents[1] / "limits.py")
     return _digest(
         sys.implementation.cache_tag,
         getattr(sys, "abiflags", ""),
@@ -45,6 +51,8 @@ def _digest_of_surroundings() -> str:
         chosen,
         None if chosen["CPU_NAME"] == "generic" else host,
         *map(Path.read_bytes, files),
+        # A client imports these early, so after an upgrade they may differ from their files.
+        *map(_constants, (limits, layout)),
     )
 
 
@@ -55,9 +63,8 @@ def _digest_of_module(name: str) -> str:
     while waiting:
         name = waiting.pop()
         if name not in parts and name.startswith("tailrace.") and not name.startswith(__package__):
-            members = vars(sys.modules[name])
-            constants = {key: repr(each) for key, each in members.items() if type(each) is int}
-            parts[name] = Path(members["__file__"]).read_bytes(), constants
+            members = vars(module := sys.modules[name])
+            parts[name] = Path(members["__file__"]).read_bytes(), _constants(module)
             waiting += (each.__module__ for each in members.values() if inspect.isfunction(each))
     return _digest(_digest_of_surroundings(), parts)
 

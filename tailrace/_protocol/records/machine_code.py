@@ -42,6 +42,7 @@ _dynfunc, _helperlib = _load_extension("_dynfunc"), _load_extension("_helperlib"
 
 
 def _prepare_llvm() -> None:
+    binding.check_jit_execution()  # It raises where a kernel's first call would crash.
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
     binding.add_symbol("_Py_NoneStruct", id(None))
