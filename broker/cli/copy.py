@@ -130,7 +130,7 @@ def copy(
     of_groups = f"; groups: {len(transfer.groups):,}" if groups else ""
     say(f"Records copied: {transfer.records:,}; topics: {len(transfer.topics):,}{of_groups}")
     if groups and not transfer.groups:
-        say("Warning: the source shows this login no group with offsets in those topics")
+        say("Warning: the source shows no group with offsets in those topics")
     if transfer.is_stopping and not follow:
         raise click.ClickException("the copy was stopped; run it again to go on")
     if transfer.has_failed:

@@ -42,7 +42,6 @@ from tailrace.broker.transfer.ends import (
 )
 
 _ROWS_PER_POLL = 2000
-_KIND: tuple[Callable[[Message], Any], ...] = Message.topic, Message.partition, Message.error
 _INT32 = 2**31 - 1
 _STEP_SECONDS, _FIRST_CONTACT_SECONDS = 0.05, 15.0
 _NOT_YET = (
@@ -81,6 +80,16 @@ def _hex_of(uuid: Any) -> str:
     return struct.pack(">qq", *halves).hex()
 
 
+def _runs_of(messages: list[Any]) -> Iterator[tuple[Place, int, int, KafkaError | None]]:
+    """Yield each run of one partition's records, and each error by itself, as a slice's ends."""
+    errors, stop = list(map(Message.error, messages)), 0
+    # Errors are told apart by identity, since comparing one with None raises TypeError.
+    kinds: Any = map(Message.topic, messages), map(Message.partition, messages), map(id, errors)
+    for (topic, number, _), alike in groupby(zip(*kinds, strict=True)):
+        start, stop = stop, stop + len(list(alike))
+        yield (topic, number), start, stop, errors[start]
+
+
 def _rows_of(messages: list[Message]) -> Iterator[Any]:
     """Take the fields by column, so that no Python runs for a record."""
     times = map(itemgetter(1), map(Message.timestamp, messages))
@@ -102,10 +111,7 @@ class _KafkaReader(RowReader):
             messages: list[Any] = self._consumer.consume(
                 _ROWS_PER_POLL, min(seconds, _STEP_SECONDS)
             )
-            kinds = zip(*(map(each, messages) for each in _KIND), strict=True)
-            stop = 0
-            for (topic, number, error), alike in groupby(kinds):
-                start, stop, place = stop, stop + len(list(alike)), (topic, number)
+            for place, start, stop, error in _runs_of(messages):
                 if error is None:
                     rows[place] += _rows_of(messages[start:stop])
                     self._positions[place] = messages[stop - 1].offset() + 1

@@ -102,6 +102,23 @@ def test_kills_repeat_nothing_and_new_partitions_are_followed(url, admin, other,
 
 
 @pytest.mark.slow
+def test_a_trickle_into_several_partitions_is_followed(url, admin, other, ends, topic):
+    """Kafka's client then mixes records with its reports of each partition's end."""
+
+    def has_arrived():
+        assert process.poll() is None
+        with contextlib.suppress(tailrace.UnknownTopicError):
+            return contents(other.url, topic) == contents(url, topic)
+
+    admin.create_topic(topic, partitions=3)
+    with following(*ends, f"--topic={topic}") as process, tailrace.Producer(url) as producer:
+        for count in (1, 300):
+            for number in range(count):
+                producer.send(topic, b"%d" % number, partition=number % 3).result()
+            wait_until(has_arrived, 120)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("ends", ["tcp to tcp", "kafka to tcp"], indirect=True)
 def test_records_behind_an_open_transaction_are_not_passed_over_in_silence(url, other, ends, topic):
     with tailrace.Producer(url, transactional_id=topic) as producer, producer.transaction():
