@@ -237,7 +237,7 @@ def _queues(reports: BrokerReports) -> Iterator[Metric]:
         ("queue_problems", "Partitions whose jobs cannot be read, settled or buried.", "problems"),
     )
     ages = ((*name, queue.oldest_ready_ms / 1000) for *name, queue in totals)
-    yield _family("queue_oldest_ready_seconds", "How long the next job has waited.", labels, ages)
+    yield _family("queue_oldest_ready_seconds", "The wait of the oldest ready job.", labels, ages)
     # A sum would fall when one worker restarts, and Prometheus would count the rest again.
     yield from _attributes(
         [*labels, "worker"],

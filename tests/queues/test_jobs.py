@@ -362,6 +362,15 @@ def test_purge_drops_all_but_the_jobs_in_flight(url, admin, topic, open_queue):
     assert (drain(queue, 1), len(values(url, topic))) == ([b"0"], 8)
 
 
+def test_a_job_that_comes_back_does_not_hide_the_age_of_the_backlog(url, admin, topic, open_queue):
+    produce(url, topic, numbers(5), timestamps_ms=[int(time.time() * 1000) - 600_000] * 5)
+    retried, rejected = take(open_queue(), 2)
+    rejected.reject()
+    for come_back in (lambda: admin.redrive(topic, "g"), lambda: retried.retry(delay=0)):
+        come_back()
+        assert admin.describe_queue(topic, "g").oldest_ready_ms >= 600_000
+
+
 def test_start_counts_only_for_a_new_queue_and_a_deleted_one_says_so(url, admin, topic, open_queue):
     produce(url, topic, [b"old"])
     queue = open_queue(start="latest")

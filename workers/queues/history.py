@@ -61,6 +61,10 @@ class History:
                 found[some] = whole[numbers[some] % PAGE]
         return found
 
+    def mask_of(self, page: int) -> int:
+        """Return which jobs of the page have a row."""
+        return mask_of(np.frombuffer(self.pages.get(page, b""), ROW)["slot"])
+
     def attempts_of(self, offsets: list[int]) -> list[int]:
         """Like `rows_of`, and cheap for offsets that lie close together and have no history."""
         if not offsets:

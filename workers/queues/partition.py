@@ -100,8 +100,8 @@ class QueuePartition:
         self._oversized_until = 0.0
         self._timer: asyncio.TimerHandle | None = None
         self._timer_ms = math.inf
-        self._oldest = (-1, 0)
-        """The next ready job when its age was last looked up, and since when it is ready."""
+        self._ready_since_ms: dict[int, int] = {}
+        """The jobs that were the oldest at the last count, and since when each is ready."""
         self._unstored: list[OnVisible] = []
         """The settlements of this round."""
         self._must_flush, self._round_offset = False, 0
@@ -502,8 +502,9 @@ class QueuePartition:
                 break
             await self._read(table.scan_offset)
             await pacer.breathe()
-        if (first := self._first_ready()) is not None and not self._cached(first):
-            await self._read(first)
+        for find in (self._first_ready, table.first_fresh):
+            if (first := find()) is not None and not self._cached(first):
+                await self._read(first)
         self._changed()
         counts = self.counts()
         counts.first_offset, counts.redriven = table.first_needed(), len(table.redriven)
@@ -521,18 +522,27 @@ class QueuePartition:
         counts = wire.JobCounts(0, len(table.history.waiting), len(table.busy))
         unscanned = max(0, end_offset - table.next_offset)
         counts.ready = len(table.unsettled) - counts.delayed - counts.in_flight + unscanned
-        if (first := self._first_ready()) is None:
-            if self._can_scan:
-                self._start_read(table.scan_offset)
-            return counts
-        if chunk := self._cached(first):
-            due_ms = cast(int, table.history.rows_of([first])["due_ms"].item())
-            self._oldest = first, max(chunk.ready_since_ms(first), due_ms)
-        elif self._oldest[0] != first:
-            self._start_read(first)
-        if self._oldest[0] >= 0:
-            counts.oldest_ready_ms = max(0, wall_ms() - self._oldest[1])
+        fresh = table.first_fresh()
+        if fresh is None and table.ready.count < _COUNTED_AHEAD and self._can_scan:
+            self._start_read(table.scan_offset)
+        if oldest := {self._first_ready(), fresh} - {None}:
+            self._note_ready_times(cast(set[int], oldest))
+            if self._ready_since_ms:
+                counts.oldest_ready_ms = max(0, wall_ms() - min(self._ready_since_ms.values()))
         return counts
+
+    def _note_ready_times(self, offsets: set[int]) -> None:
+        """While none of these jobs has been read, the times of the last count stand."""
+        known = {}
+        for offset in offsets:
+            if chunk := self._cached(offset):
+                due_ms = cast(int, self.table.history.rows_of([offset])["due_ms"].item())
+                known[offset] = max(chunk.ready_since_ms(offset), due_ms)
+            elif offset in self._ready_since_ms:
+                known[offset] = self._ready_since_ms[offset]
+            else:
+                self._start_read(offset)
+        self._ready_since_ms = known or self._ready_since_ms
 
     def purge(self, before_offset: int) -> int:
         self._follow_start()

@@ -12,6 +12,7 @@ one of four states:
 | busy    | its worker, its transaction, or its dead letter     |
 """
 
+import heapq
 from collections import deque
 from typing import NamedTuple, Protocol
 
@@ -26,6 +27,7 @@ from tailrace.workers.queues.offset_set import PAGE_BITS, Numbers, OffsetHeap, O
 MAX_DELAYED = 16_000_000
 MAX_PAGES = 1_000_000
 """With this many delayed jobs, or pages with an unsettled job, the scan pauses."""
+_SEARCHED_PAGES = 64
 _MAX_GAPS = 1000
 
 LostJobs = tuple[int, int, GapReason]
@@ -99,6 +101,21 @@ class JobTable:
                 if offset not in self.redriven:
                     return offset
         return self.next_offset
+
+    def first_fresh(self) -> int | None:
+        """Return the lowest ready job that was never delayed, retried or redriven.
+
+        A job before it may have become ready just now. The search gives up after some pages.
+        """
+        first = self.ready.first()
+        if first is None or (first >> PAGE_BITS not in self.history.pages and not self.redriven):
+            return first
+        for page in heapq.nsmallest(_SEARCHED_PAGES, self.ready.pages):
+            mask = self.ready.pages[page] & ~self.history.mask_of(page)
+            fresh = (each for each in offsets_in(page, mask) if each not in self.redriven)
+            if (found := next(fresh, None)) is not None:
+                return found
+        return None
 
     # Scanning
 
