@@ -37,8 +37,6 @@ class ShownTiering(Struct):
 
 
 class NodeActivity(Struct):
-    """The rates are 0 until this server has seen two reports of the node."""
-
     id: int
     problem: str = ""
     """Why the node has not answered. It then has no other field."""
@@ -47,6 +45,8 @@ class NodeActivity(Struct):
     tiering: ShownTiering | None = None
     clients: list[ShownClient] = []
     """The connections that have had the most traffic."""
+    has_rates: bool = False
+    """The rates are 0 until this server has seen two reports of each of the node's processes."""
 
 
 class Activities(Struct):
@@ -115,5 +115,5 @@ class ActivityWatch:
         else:
             meter = self._meters[node_id] = ActivityMeter(reports)
         return NodeActivity(
-            node_id, "", info, meter.activity(), _tiering(reports), _clients(reports)
+            node_id, "", info, meter.activity(), _tiering(reports), _clients(reports), meter.warm
         )

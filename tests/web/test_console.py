@@ -136,6 +136,8 @@ def test_a_group_is_reset_after_a_preview_and_dead_letters_are_redriven(
     page.goto(f"{web.console}/queues/{topic}/g")
     letters = page.locator("details.record")
     expect(letters).to_contain_text([MARKUP] * 3)
+    for offset, value in enumerate("abc"):
+        expect(letters.filter(has_text=f"attempt 1 · {value}")).to_contain_text(f"0 / {offset}")
     letters.nth(1).click()
     click(page, "Redrive this one")
     click(page, "Redrive")
@@ -147,6 +149,19 @@ def test_a_group_is_reset_after_a_preview_and_dead_letters_are_redriven(
     click(page, "Redrive")
     expect(page.get_by_text("There are no dead letters.")).to_be_visible()
     assert admin.describe_queue(topic, "g").ready == 3
+
+
+def test_a_chart_draws_its_values_and_nothing_through_an_outage(page, web):
+    page.goto(web.console)
+    drawn = page.evaluate(
+        """async () => {
+            const { chart } = await import("/static/chart.js");
+            const samples = [0, 2000, 18000, 20000].map((at, n) => ({ at, y: [0, 10, 5, 5][n] }));
+            const made = chart("", samples, { y: (s) => s.y }, String);
+            return [...made.querySelectorAll("polyline")].map((line) => line.getAttribute("points"));
+        }"""
+    )
+    assert drawn == ["0,99 10,5", "90,52 100,52"]
 
 
 def test_a_group_and_a_queue_are_deleted_by_keyboard_and_only_after_a_question(

@@ -51,6 +51,9 @@ function merge(items, keyOf) {
   return merged;
 }
 
+/** The samples whose rates are known. */
+export const rated = () => samples.filter((each) => each.hasRates);
+
 /** Returns null for a login without the right to monitor. */
 export async function sample() {
   let nodes;
@@ -63,6 +66,7 @@ export async function sample() {
   const all = (of) => nodes.flatMap((node) => (node.activity ? of(node.activity, node) : []));
   const latest = {
     at: Date.now(),
+    hasRates: nodes.every((node) => node.problem || node.has_rates),
     nodes,
     topics: merge(all((a) => Object.entries(a.topics).map(([name, each]) => ({ name, ...each }))), (t) => t.name),
     queues: merge(all((a) => a.queues), (q) => `${q.topic}/${q.group}`),

@@ -1,6 +1,6 @@
 // The overview: whether all is well, and what the broker is doing.
 
-import { get, sample, samples } from "./api.js";
+import { get, rated, sample } from "./api.js";
 import { chart } from "./chart.js";
 import { badge, card, empty, fill, h, heading, link, path, stat, table } from "./dom.js";
 import { bytes, count, duration, rate, sum } from "./format.js";
@@ -75,9 +75,9 @@ export function overview() {
     const about = await get("/v1/cluster");
     const charts = h(
       "div.grid",
-      chart("Records a second", samples, { in: ofTopics("records_in_per_second") }, rate),
-      chart("Bytes a second", samples, { in: ofTopics("bytes_in_per_second"), out: ofTopics("bytes_out_per_second") }, bytes),
-      chart("Latency, p99", samples, { ack: slowest("ack_p99_seconds"), sync: slowest("sync_p99_seconds") }, duration),
+      chart("Records a second", rated(), { in: ofTopics("records_in_per_second") }, rate),
+      chart("Bytes a second", rated(), { in: ofTopics("bytes_in_per_second"), out: ofTopics("bytes_out_per_second") }, bytes),
+      chart("Latency, p99", rated(), { ack: slowest("ack_p99_seconds"), sync: slowest("sync_p99_seconds") }, duration),
     );
     fill(body, verdict(now, about), stats(now), charts, tables(now, about.cluster));
   }

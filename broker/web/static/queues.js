@@ -1,6 +1,6 @@
 // The list of queues, and one queue's jobs and dead letters.
 
-import { call, get, sample, samples, withQuery } from "./api.js";
+import { call, get, rated, sample, samples, withQuery } from "./api.js";
 import { chart } from "./chart.js";
 import { ask, button, empty, fill, go, h, heading, link, path, search, stat, table, toast } from "./dom.js";
 import { count, duration, oneLine, rate } from "./format.js";
@@ -45,8 +45,8 @@ export function queue(signal, topic, group) {
 
   function letterRow(record) {
     const header = (name) => oneLine(record.headers.findLast(([each]) => each === `tailrace-${name}`)[1]);
-    const error = h("span", h("span.bad", header("error") || "no error was given"), h("span.soft", ` · attempt ${header("attempts")}`));
-    return recordRow(record, () => button("Redrive this one", confirm("Redrive this dead letter?", "It runs again, with no attempt used.", "Redrive", () => redrive(record.offset))), error);
+    const error = h("span", h("span.bad", header("error") || "no error was given"), h("span.soft", ` · attempt ${header("attempts")} · ${oneLine(record.value)}`));
+    return recordRow(record, () => button("Redrive this one", confirm("Redrive this dead letter?", "It runs again, with no attempt used.", "Redrive", () => redrive(record.offset))), error, `${header("partition")} / ${header("offset")}`);
   }
   async function loadLetters(from) {
     const page = await get(withQuery(`${url}/dead`, { from, limit: 50, pretty: true }));
@@ -62,9 +62,9 @@ export function queue(signal, topic, group) {
     const oldest = duration(q.oldest_ready_ms == null ? null : q.oldest_ready_ms / 1000);
     fill(
       top,
-      h("p.note", "It takes the jobs of ", link(path`/topics/${topic}`, topic), q.order_by_key ? ", in order for each key." : "."),
+      h("p.note", "Its jobs are the records of ", link(path`/topics/${topic}`, topic), q.order_by_key ? ", in order for each key." : "."),
       h("div.stats", stat("Ready", count(q.ready)), stat("Oldest ready", oldest), stat("In flight", count(q.in_flight)), stat("Delayed", count(q.delayed)), stat("Dead letters", count(q.dead), q.dead ? "warn" : "plain")),
-      now && h("div.grid", chart("Depth", samples, { ready: of("ready"), delayed: of("delayed") }, count), chart("Jobs a second", samples, { done: of("acked_per_second"), retried: of("retried_per_second") }, rate)),
+      now && h("div.grid", chart("Depth", samples, { ready: of("ready"), delayed: of("delayed") }, count), chart("Jobs a second", rated(), { done: of("acked_per_second"), retried: of("retried_per_second") }, rate)),
     );
     redriveAll.disabled = !q.dead;
     // The list stays as it is while somebody is reading it.
@@ -79,6 +79,6 @@ export function queue(signal, topic, group) {
     button("Purge", confirm(`Purge ${group}?`, "Its ready and delayed jobs are dropped, and never run.", "Purge", purge, true), "danger"),
     button("Delete", confirm(`Delete ${group}?`, "Its unsettled jobs never run. The records and the dead letters stay.", "Delete", remove, true), "danger"),
   ];
-  const letters = h("section.card", h("div.row.title", h("h2", "Dead letters"), redriveAll), recordHeads("Last error"), list, end);
+  const letters = h("section.card", h("div.row.title", h("h2", "Dead letters"), h("span.soft", "Open one to redrive it alone."), redriveAll), recordHeads("Last error and value", "Sent"), list, end);
   return { content: [heading(group, "Queues", actions), top, letters], update };
 }

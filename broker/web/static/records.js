@@ -36,7 +36,7 @@ function resendDialog({ topic, partition, offset, key, value, headers }, then) {
 }
 
 /** A record as a line that opens. `actions` returns its further buttons. */
-export function recordRow(record, actions, last) {
+export function recordRow(record, actions, last, place = `${record.partition} / ${record.offset}`) {
   function details() {
     const [format, text] = valueOf(record);
     const isCut = text.length > MOST_CHARACTERS;
@@ -48,12 +48,12 @@ export function recordRow(record, actions, last) {
     );
   }
   const preview = record.pretty?.format === "msgpack" ? record.pretty.text.slice(0, 800).replace(/\s+/g, " ") : oneLine(record.value);
-  const cells = [h("span.soft", time(record.timestamp_ms)), h("span", `${record.partition} / ${record.offset}`), h("span", record.key === null ? h("span.soft", "no key") : oneLine(record.key)), last ?? h("span", preview)];
+  const cells = [h("span.soft", time(record.timestamp_ms)), h("span", place), h("span", record.key === null ? h("span.soft", "no key") : oneLine(record.key)), last ?? (record.value === null ? h("span.soft", "tombstone") : h("span", preview))];
   const row = h("details.record", { ontoggle: () => row.children.length < 2 && row.append(details()) }, h("summary", cells));
   return row;
 }
 
-export const recordHeads = (last) => h("div.heads", ["Time", "Partition / offset", "Key", last].map((each) => h("span", each)));
+export const recordHeads = (last, first = "Time") => h("div.heads", [first, "Partition / offset", "Key", last].map((each) => h("span", each)));
 export const gapRow = (gap) => h("div.gap.warn", `Offsets ${count(gap.first_offset)} to ${count(gap.last_offset)} of partition ${gap.partition} are ${gap.reason}.`);
 
 function filters(name, asked) {
