@@ -158,7 +158,7 @@ def test_a_chart_draws_its_values_and_nothing_through_an_outage(page, web):
             const { chart } = await import("/static/chart.js");
             const samples = [0, 2000, 18000, 20000].map((at, n) => ({ at, y: [0, 10, 5, 5][n] }));
             const made = chart("", samples, { y: (s) => s.y }, String);
-            return [...made.querySelectorAll("polyline")].map((line) => line.getAttribute("points"));
+            return [...made.querySelectorAll("polyline")].map((l) => l.getAttribute("points"));
         }"""
     )
     assert drawn == ["0,99 10,5", "90,52 100,52"]
