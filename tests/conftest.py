@@ -36,6 +36,16 @@ def pytest_addoption(parser):
     )
 
 
+def pytest_collection_modifyitems(items):
+    """Begin with the tests that may take longest, so that none of them runs alone at the end."""
+
+    def is_usual(item):
+        limit = item.get_closest_marker("timeout")
+        return not (limit and limit.args[0] >= 1200)
+
+    items.sort(key=is_usual)
+
+
 def _on_tcp(start, *more, **more_options):
     """Give a broker these arguments too, unless it listens on a file."""
 

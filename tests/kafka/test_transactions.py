@@ -181,9 +181,7 @@ def test_an_ephemeral_topic_refuses_a_transaction(kafka, admin, topic):
 
 def test_sequences_outlive_a_worker_and_the_last_epoch(tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text(
-        "import sys\nif 'tailrace.workers' in sys.orig_argv:\n"
-        "    from tailrace.workers.transactions import coordinator\n"
-        "    coordinator._LAST_EPOCH = 2\n"
+        "from tailrace.workers.transactions import coordinator\ncoordinator._LAST_EPOCH = 2\n"
     )
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     with tailrace.EmbeddedBroker(workers=1) as broker, Wire(broker.bootstrap_servers) as kafka:
