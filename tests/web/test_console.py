@@ -15,6 +15,7 @@ from playwright.sync_api import expect, sync_playwright
 import tailrace
 from loadtest.console_demo import start_traffic
 from loadtest.servers import free_port
+from tests.kafka.support import cluster_with_gateways
 from tests.support import ROOT, info, produce, stopped, values, wait_until
 from tests.tier.site import EVICTED, Site
 from tests.web.support import HTTP, Api
@@ -274,6 +275,32 @@ def test_the_overview_shows_the_tiering_backlog_and_a_lost_range(page, tmp_path)
         for shown in ("This needs attention", "lost", "Workers", "Clients ("):
             expect(page.get_by_role("main")).to_contain_text(shown)
         expect(page.get_by_role("main")).to_contain_text(re.compile(r"Tiering backlog\s*0 B"))
+
+
+def test_a_cluster_shows_its_nodes_a_groups_members_and_a_queues_figures(page, tmp_path, need):
+    need("etcd")
+    main = page.get_by_role("main")
+    with contextlib.ExitStack() as stack:
+        cluster, (address, *_) = cluster_with_gateways(tmp_path, stack, "http_listen")
+        url = cluster.nodes[1].url
+        produce(url, "t", list("abcde"))
+        produce(url, "t", list("fg"), delay=3600)
+        with tailrace.Consumer(url, "t", group="readers") as consumer:
+            wait_until(consumer.poll)
+            page.goto(f"http://{address}/groups/readers")
+            expect(main).to_contain_text(re.compile(r"Members\s*1"))
+            expect(page.get_by_role("cell", name="t", exact=True)).to_have_count(2)
+        with tailrace.Queue(url, "t", group="g") as queue:
+            held, rejected = (queue.take(timeout=60)[0] for _ in range(2))
+            rejected.reject()
+            page.goto(f"http://{address}/queues/t/g")
+            figures = r"Ready\s*3.*In flight\s*1\s*Delayed\s*2\s*Dead letters\s*1"
+            expect(main).to_contain_text(re.compile(figures))
+            held.ack()
+        page.get_by_role("link", name="Overview").click()
+        expect(main).to_contain_text("3 nodes")
+        cluster.nodes[3].kill()
+        expect(main).to_contain_text("Node 3 is down.")
 
 
 def test_the_demo_prints_the_address_of_a_console_with_traffic_and_stops_on_ctrl_c():

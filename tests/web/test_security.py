@@ -6,6 +6,7 @@ import signal
 import socket
 import ssl
 import urllib.request
+from pathlib import Path
 
 import psutil
 import pytest
@@ -155,6 +156,17 @@ def test_the_server_is_restarted_shown_in_the_metrics_and_stopped_with_its_tails
         assert served.stop() == 0
         assert list(events) == []
     assert "Traceback" not in served.log
+
+
+@pytest.mark.slow
+def test_the_console_listens_on_loopback_by_default(serve, need):
+    if os.geteuid():
+        pytest.skip("a network namespace, in which the default port is free, needs root")
+    private = "unshare", "--net", "sh", "-c", '"$0" link set lo up && exec "$@"', need("ip")
+    served = serve("--workers=1", "--console", prefix=private)
+    assert served.console == "http://127.0.0.1:5580"
+    listed = Path(f"/proc/{served.process.pid}/net/tcp").read_text()
+    assert f" 0100007F:{5580:04X} " in listed
 
 
 @pytest.mark.slow
