@@ -71,6 +71,7 @@ $(BIN)/pip:
 	$(INSTALL) --editable .
 	touch $@
 
+# The tests import a small part of these packages, and compiling the rest would take a minute.
 .venv/dev: pyproject.toml constraints.txt | $(BIN)/pip
-	$(INSTALL) --editable ".[dev]"
+	$(INSTALL) --no-compile --editable ".[dev]"
 	touch $@ .venv/runtime

@@ -60,7 +60,7 @@ def leave_one_job_in_each_state(url, topic):
         dead.reject()
         failed.retry(delay=0)
         produce(url, topic, [b"4"], partition=0)
-        produce(url, topic, [b"later"] * 2, delay=3e9, partition=0)
+        produce(url, topic, [b"later"] * 2, delay=1.5e9, partition=0)
 
 
 def check_each_state(url, topic):
