@@ -3,6 +3,7 @@
 import contextlib
 import math
 import random
+import signal
 import subprocess
 import sys
 import tempfile
@@ -97,6 +98,8 @@ def start_traffic(url: str, stack: contextlib.ExitStack) -> None:
 @click.option("--port", default=5580, show_default=True)
 def main(port: int) -> None:
     url, address = f"tcp://127.0.0.1:{servers.free_port()}", f"127.0.0.1:{port}"
+    for number in (signal.SIGTERM, signal.SIGHUP):  # Or the broker would outlive this process.
+        signal.signal(number, signal.default_int_handler)
     with contextlib.ExitStack() as stack, contextlib.suppress(KeyboardInterrupt):
         folder = stack.enter_context(tempfile.TemporaryDirectory())
         command = [

@@ -303,12 +303,13 @@ def test_a_cluster_shows_its_nodes_a_groups_members_and_a_queues_figures(page, t
         expect(main).to_contain_text("Node 3 is down.")
 
 
-def test_the_demo_prints_the_address_of_a_console_with_traffic_and_stops_on_ctrl_c():
+@pytest.mark.parametrize("by", [signal.SIGINT, signal.SIGTERM])
+def test_the_demo_prints_the_address_of_a_console_with_traffic_and_stops_on_a_signal(by):
     command = sys.executable, "-m", "loadtest.console_demo", f"--port={free_port()}"
     with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, text=True) as demo:
         try:
             api = Api(re.search(r"http://[\d.]+:\d+", demo.stdout.readline())[0])
             wait_until(lambda: api.values("orders"))
         finally:
-            demo.send_signal(signal.SIGINT)
+            demo.send_signal(by)
     assert demo.returncode == 0
