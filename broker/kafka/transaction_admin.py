@@ -37,8 +37,9 @@ async def list_transactions(caller: Caller, request: Fields) -> Fields:
         for number in caller.own_coordinators(TRANSACTIONS):
             lookup = kafka.GetTransactionalIds(number)
             async for page in caller.pages(lookup, kafka.TransactionalId):
-                names = [each.name for each in page]
-                matched = set(await patterns.select(pattern, names) if pattern else names)
+                if pattern:
+                    matched = set(await patterns.select(pattern, (each.name for each in page)))
+                    page = [each for each in page if each.name in matched]
                 rows.extend(
                     [
                         rows.string(each.name) + each.producer.id.to_bytes(8) + ending
@@ -46,7 +47,6 @@ async def list_transactions(caller: Caller, request: Fields) -> Fields:
                         if (ending := endings.get(_state_of(each)))
                         and (not producers or each.producer.id in producers)
                         and (least_ms < 0 or each.age_ms > least_ms)
-                        and each.name in matched
                         and not caller.lacks(each.name, "transactions")
                     ]
                 )

@@ -525,8 +525,8 @@ class QueuePartition:
         fresh = table.first_fresh()
         if fresh is None and table.ready.count < _COUNTED_AHEAD and self._can_scan:
             self._start_read(table.scan_offset)
-        if oldest := {self._first_ready(), fresh} - {None}:
-            self._note_ready_times(cast(set[int], oldest))
+        if (first := self._first_ready()) is not None:
+            self._note_ready_times({first} if fresh is None else {first, fresh})
             if self._ready_since_ms:
                 counts.oldest_ready_ms = max(0, wall_ms() - min(self._ready_since_ms.values()))
         return counts
