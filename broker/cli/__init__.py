@@ -1,7 +1,7 @@
 """The `tailrace` command, with a module for each subcommand. Nothing imports this package.
 
 Data goes to standard output and all else to standard error. Exit 0 is success, 1 a failure, and 2
-a wrong call. Commands import what is slow to load, numba above all, only when they run.
+a wrong call. Commands import what is slow to load, the kernels above all, only when they run.
 """
 
 import sys

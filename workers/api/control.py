@@ -155,7 +155,7 @@ class ControlSocket:
 def finish_loading() -> None:
     """Hide all loaded objects from the garbage collector.
 
-    Walking them would take a sixth of a start, and most of each full collection.
+    Walking them would slow the start, and each full collection.
     """
     gc.freeze()
     gc.set_threshold(*_USUAL_GC_THRESHOLDS)
