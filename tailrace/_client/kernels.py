@@ -1,6 +1,6 @@
 """Loads the kernels in a thread, once a process has enough traffic to gain from them.
 
-They and NumPy take a quarter of a second to load, or much longer when numba has to compile. Until
+They and NumPy take a fifth of a second to load, or much longer when numba has to compile. Until
 then, clients use the `records` format, which needs only msgspec.
 """
 
