@@ -10,6 +10,7 @@ import pytest
 import tailrace
 from tailrace import aio
 from tailrace._client.delivery import Delivery
+from tailrace._transport.thread_driver import ThreadDriver
 from tests.support import records, values, wait_until
 
 TOO_LARGE = bytes(2000)
@@ -341,6 +342,8 @@ def test_an_interruption_after_a_bad_record_fails_no_good_one(url, admin, topic,
         raise ZeroDivisionError  # As a signal handler may.
 
     monkeypatch.setattr(Delivery, "_salvage", interrupted)
+    # A handler runs in the caller's thread, but the ticker could be first at the broker's answer.
+    monkeypatch.setattr(ThreadDriver, "start_ticking", lambda *_: None)
     sent = [b"%03d" % n * 333 for n in range(200)]
     with tailrace.Producer(url, linger=60) as producer:
         for n, value in enumerate(sent):
