@@ -4,11 +4,13 @@ Bytes go as they are, text as UTF-8, and an array as `.npy`. Anything else goes 
 Nothing is added to the bytes, so any other client reads them.
 """
 
+import dataclasses
 import functools
+import gc
 import math
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from datetime import datetime
 from enum import Enum
 from typing import Any, Literal, Protocol
@@ -29,6 +31,7 @@ class CustomCodec(Protocol):
 Codec = Literal["json", "msgpack"] | CustomCodec
 
 _MAX_KNOWN_TYPES = 1000
+_SCALARS = frozenset({str, int, float, bool, type(None), bytes, datetime})
 _TEXT_KEYS = {
     f"{name}Type" for name in ("UUID", "DateTime", "Date", "Time", "TimeDelta", "Decimal")
 }
@@ -147,10 +150,43 @@ def _to_key(value: object) -> bytes:
     return str.encode(msgspec.json.decode(data)) if data.startswith(b'"') else data
 
 
-def _check_attributes(kind: type) -> None:
-    for each in getattr(kind, "__attrs_attrs__", ()):
+def _stored_attributes(kind: Any) -> list[str]:
+    """Refuse an attrs class that is made from a private attribute, which msgspec leaves out."""
+    if dataclasses.is_dataclass(kind):
+        return [each.name for each in dataclasses.fields(kind)]
+    attributes = getattr(kind, "__attrs_attrs__", ())
+    for each in attributes:
         if each.init and each.name.startswith("_"):
-            raise TypeError(f"its private attribute {each.name} would not be stored; rename it")
+            raise TypeError(
+                f"the private attribute {each.name} of {name_of(kind)} would not be stored; "
+                "rename it"
+            )
+    return [each.name for each in attributes if not each.name.startswith("_")]
+
+
+@functools.lru_cache(_MAX_KNOWN_TYPES)
+def _parts_getter(kind: type) -> Callable[[Any], Iterable[object]]:
+    """Return the function that lists what msgspec encodes of an object of that type."""
+    if kind is dict:
+        return gc.get_referents  # The values, and the keys too unless all of them are text.
+    if issubclass(kind, dict):
+        return dict.items
+    if issubclass(kind, list | tuple | set | frozenset):
+        return _as_it_is
+    if issubclass(kind, msgspec.Struct):
+        return msgspec.structs.astuple
+    if _is_array_type(kind):
+        return lambda array: [array.tolist()] if array.dtype.hasobject else []
+    names = _stored_attributes(kind)
+    return lambda value: [getattr(value, name, None) for name in names]
+
+
+def _check_attributes(value: object) -> None:
+    """Look at each class in a value that msgspec has encoded, and that therefore has no cycle."""
+    found = [value]
+    for each in found:
+        if type(each) not in _SCALARS:
+            found += _parts_getter(type(each))(each)
 
 
 def _as_it_is(value: Any) -> Any:
@@ -171,8 +207,13 @@ class FieldEncoder:
         try:
             encode = self._by_type.get(type(value)) or self._choose(type(value))
             data = encode(value)
-            if encode is self._json and data.partition(b"null")[1]:  # The cheapest search.
-                _check_finite(value)
+            if encode is self._json:
+                if data.partition(b"null")[1]:  # The cheapest search.
+                    _check_finite(value)
+                if "attr" in sys.modules and data.rfind(b"{") > 0:  # It may have an inner object.
+                    _check_attributes(value)
+            elif encode is to_msgpack and "attr" in sys.modules:
+                _check_attributes(value)
         except RecursionError:
             raise self._refusal(value, "it contains itself, or nests too deep") from None
         except (TypeError, ValueError, OverflowError, BufferError, msgspec.EncodeError) as cause:
@@ -197,7 +238,7 @@ class FieldEncoder:
 
             encode = arrays.encode
         elif isinstance(self.codec, str):
-            _check_attributes(kind)
+            _stored_attributes(kind)
             encode = self._json if self.codec == "json" else to_msgpack
             if hasattr(kind, "__pydantic_serializer__"):  # msgspec would take it for a dataclass.
                 encode = functools.partial(_encode_model, encode)

@@ -1,6 +1,7 @@
 """Objects, text and arrays as values and keys."""
 
 import asyncio
+import collections
 import dataclasses
 import datetime
 import decimal
@@ -180,6 +181,7 @@ def nested(depth):
         (Loose(anything={"x": float("inf")}), "cannot hold the float inf"),
         (Loose(secret="hunter2"), "secret as asterisks"),
         (Account(5), "private attribute _balance"),
+        ({"a": Account(5)}, "private attribute _balance of Account"),
         ({"d": np.timedelta64(1, "ns")}, "lose its unit"),
         ("\ud800", "surrogates"),
         (nested(100_000), "nests too deep"),
@@ -187,7 +189,7 @@ def nested(depth):
         (np.ma.masked_array([1], [True]), "mask"),
         (pd.DataFrame({"a": [1]}), "use send_table"),
     ],
-    ids=range(14),
+    ids=range(15),
 )
 def test_a_value_that_cannot_be_encoded_raises_at_send_and_stores_nothing(url, topic, value, words):
     with tailrace.Producer(url) as producer:
@@ -197,6 +199,50 @@ def test_a_value_that_cannot_be_encoded_raises_at_send_and_stores_nothing(url, t
         with pytest.raises(tailrace.InvalidRecordError, match=words):
             producer.send_many(topic, [Order(1), value])
     assert values(url, topic) == [b"first"]
+
+
+@attrs.define
+class Cached:
+    held: Any
+    _cache: Any = attrs.field(init=False, factory=Account)
+
+
+@dataclasses.dataclass
+class Box:
+    _held: Any
+
+
+class Untracked(msgspec.Struct, gc=False, array_like=True):
+    held: Any
+
+
+HOLDERS = {
+    "dict": lambda held: {"a": 1, "b": held},
+    "OrderedDict": lambda held: collections.OrderedDict(a=held),
+    "list": lambda held: [1, held],
+    "named tuple": collections.namedtuple("Pair", "held other", defaults=["{"]),
+    "dataclass": Box,
+    "attrs": Cached,
+    "Struct": Untracked,
+    "array": lambda held: [np.array([None, held], object)],
+}
+
+
+@pytest.mark.parametrize("role", ["json", "msgpack", "key"])
+@pytest.mark.parametrize("outer", HOLDERS)
+def test_a_private_attribute_is_refused_wherever_it_is(outer, role):
+    encode = (FieldEncoder("key") if role == "key" else FieldEncoder("value", role)).encode
+    for inner in [lambda held: held, *HOLDERS.values()]:
+        assert b"Rex" in encode(HOLDERS[outer](inner(Pet("Rex"))))
+        with pytest.raises(tailrace.InvalidRecordError, match="_balance of Account"):
+            encode(HOLDERS[outer](inner(Account(5))))
+
+
+def test_a_private_attribute_is_refused_in_a_set_and_in_a_key_of_a_dict():
+    secret = attrs.make_class("Secret", ["_word"], frozen=True)("x")
+    for value in {secret}, {"a": 1, secret: 2}:
+        with pytest.raises(tailrace.InvalidRecordError, match="_word of Secret"):
+            FieldEncoder("value", "msgpack").encode(value)
 
 
 @pytest.mark.parametrize("one", [{"a": 1}, "text", USER, pd.DataFrame({"a": [1]})], ids=type)
