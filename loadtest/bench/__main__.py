@@ -11,6 +11,7 @@ from tailrace.tuning import trials
 _MODULES = (
     "speed",
     "versus_kafka",
+    "release",
     "latency",
     "objects",
     "queues",

@@ -1,4 +1,4 @@
-"""`tailrace export --json-columns`, beside pyarrow's conversion of a file of the same lines."""
+"""`tailrace export --json-columns`, beside the last release's, and pyarrow's on the same lines."""
 
 import json
 import random
@@ -13,15 +13,19 @@ import pyarrow.parquet as pq
 
 import tailrace
 from loadtest import servers
-from loadtest.bench.harness import Row, Sample, suite
+from loadtest.bench import release
+from loadtest.bench.harness import Row, Sample, is_smoke, suite
 from loadtest.bench.speed import broker
 from tailrace.tuning import trials
 
 _BYTES = 128e6
 _WIDTHS = (6, 60)
+_FIELD = "value_field_0"
 _PEER = (
+    sys.executable,
+    "-c",
     "import sys, pyarrow.json, pyarrow.parquet; pyarrow.parquet.write_table("
-    "pyarrow.json.read_json(sys.argv[1]), sys.argv[2], compression='zstd')"
+    "pyarrow.json.read_json(sys.argv[1]), sys.argv[2], compression='zstd')",
 )
 
 
@@ -48,17 +52,16 @@ def _cpu_seconds(*command: str | Path) -> float:
 @suite(
     "export",
     *(
-        Row(
-            f"`tailrace export --json-columns`, {width} fields",
-            "MB per CPU s",
-            f"export, {width}",
-            f"pyarrow from a file, {width} fields",
-        )
+        Row(title, "MB per CPU s", f"export, {width}", f"{peer}, {width} fields", at_least=aim)
         for width in _WIDTHS
+        for title, peer, aim in (
+            (f"`tailrace export --json-columns`, {width} fields", "pyarrow from a file", None),
+            ("the same", "release", 0.5),
+        )
     ),
 )
 def _rates(scale: float) -> Iterator[Sample]:
-    export = servers.TAILRACE, "export", "--json-columns"
+    ours, released = [servers.TAILRACE], release.command(release.source(scale))
     for width in _WIDTHS:
         documents = list(_documents(width, _BYTES * scale))
         megabytes = sum(map(len, documents)) / 1e6
@@ -69,12 +72,19 @@ def _rates(scale: float) -> Iterator[Sample]:
         ):
             with tailrace.Producer(running.url) as producer:
                 producer.send_many(topic, documents)
-            lake, lines, converted = (Path(folder, name) for name in ("lake", "lines", "converted"))
+            warm, lake, old, lines, converted = (
+                Path(folder, name) for name in ("warm", "lake", "old", "lines", "converted")
+            )
             lines.write_bytes(b"\n".join(documents))
-            ours = _cpu_seconds(*export, topic, lake, "--url", running.url)
-            theirs = _cpu_seconds(sys.executable, "-c", _PEER, lines, converted)
-            for path, name in (lake, "value_field_0"), (converted, "field_0"):
+            export = "export", "--json-columns", "--url", running.url, topic
+            if not is_smoke(scale):  # The release compiles its kernels when it is first used.
+                _cpu_seconds(*released, *export, warm)
+            for name, command in (
+                (f"export, {width}", (*ours, *export, lake)),
+                (f"release, {width} fields", (*released, *export, old)),
+                (f"pyarrow from a file, {width} fields", (*_PEER, lines, converted)),
+            ):
+                yield name, megabytes / _cpu_seconds(*command)
+            for path, name in (lake, _FIELD), (old, _FIELD), (converted, "field_0"):
                 column = pq.read_table(path, columns=[name])[name]
                 trials.check_count(name, len(column) - column.null_count, len(documents))
-        yield f"export, {width}", megabytes / ours
-        yield f"pyarrow from a file, {width} fields", megabytes / theirs

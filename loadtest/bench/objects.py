@@ -1,13 +1,16 @@
 """Objects, tables and arrays, beside what an application would write by hand."""
 
 import contextlib
+import functools
 import itertools
 import multiprocessing
+import sys
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
+import attr
 import confluent_kafka
 import msgspec
 import numpy as np
@@ -15,8 +18,8 @@ import polars as pl
 import pyarrow as pa
 
 import tailrace
-from loadtest.bench.harness import Row, Sample, suite, touch_memory
-from loadtest.bench.speed import broker, broker_on
+from loadtest.bench.harness import Row, Sample, in_turns, suite, touch_memory
+from loadtest.bench.speed import TURNS, broker, broker_on
 from tailrace._protocol.limits import GIB, MIB
 from tailrace.tuning import trials
 
@@ -93,6 +96,43 @@ def _typed(scale: float) -> Iterator[Sample]:
         del orders  # A consumer's garbage collector would not have these to go through.
         yield "consume", count / 1e6 / _seconds(_consume, running.url, topic, count)
         yield "confluent-kafka", count / 1e6 / _kafka_consume(servers, topic, count)
+
+
+@suite(
+    "checked",
+    Row("`send()` of a flat dict, with attrs imported", "M/s", "flat, attrs", "flat, without"),
+    Row("`send()` of a nested dict, likewise", "M/s", "nested, attrs", "nested, without"),
+)
+def _checked(scale: float) -> Iterator[Sample]:
+    """The search for private attributes is made only in a program that has imported attrs."""
+    flat = msgspec.structs.asdict(BenchOrder(1, "customer-1", 0.5, True, [1, 7]))
+    nested = flat | {"items": [{"id": n, "name": "pear", "price": 0.5} for n in range(3)]}
+    count, states = int(20_000 * scale), {"attrs": {"attr": attr}, "without": {}}
+
+    def turn(value: object, modules: dict[str, Any]) -> int:
+        sys.modules.pop("attr", None)
+        sys.modules.update(modules)
+        for _ in range(count):
+            producer.send(topic, value)
+        producer.flush()
+        return count
+
+    with (
+        broker() as running,
+        trials.scratch_topic(running.url) as topic,
+        tailrace.Producer(running.url) as producer,
+    ):
+        turns = {
+            f"{shape}, {state}": functools.partial(turn, value, modules)
+            for shape, value in (("flat", flat), ("nested", nested))
+            for state, modules in states.items()
+        }
+        try:
+            samples = list(in_turns(turns, TURNS))
+        finally:
+            sys.modules["attr"] = attr
+        trials.check_count("send", trials.stored(running.url, topic), count * TURNS * len(turns))
+    yield from samples
 
 
 def _table(count: int) -> pa.Table:
