@@ -145,20 +145,33 @@ def test_after_a_failed_sync_journaled_records_are_not_called_lost(open_log, mon
     assert log.read() == [(0, b"a")]
 
 
-def test_the_recovery_points_that_a_journal_leaves_are_written_a_few_at_a_time(
-    open_log, monkeypatch
-):
-    def marked():
-        return len(list(log.directory.topics.glob("t/*/watermark")))
+def test_a_sync_in_a_thread_leaves_the_recovery_point_to_the_next_segment(open_log, monkeypatch):
+    async def after_a_roll(segments):
+        synced.set()
+        await rolled.wait()
+        for segment in segments:
+            yield segment
 
-    async def tick():
-        log.owned.store.tick()
-        assert 0 < marked() < MANY
-        await log.owned.store.syncer._catching_up
+    log = open_log(partitions=MANY, segment_bytes=1)
+    write_round(log, b"a")
+    synced, rolled = asyncio.Event(), asyncio.Event()
+    monkeypatch.setattr(syncing, "paced", after_a_roll)
+    monkeypatch.setattr(syncing, "_JOURNAL_SECONDS", 0)
+    log.call(log.owned.store.tick)
+    log.run(synced.wait())
+    log.append([b"b"])
+    rolled.set()
+    log.run(asyncio.wait([log.owned.store.syncer._retiring]))
+    log.crash()
+    os.truncate(log.files()[-1], 0)
+    log.open()
+    assert log.read() == [(0, b"a"), Gap("t", 0, 1, 1, "lost")]
 
+
+def test_damage_is_a_gap_as_soon_as_the_journal_has_gone(open_log, monkeypatch):
     log = open_log(partitions=MANY)
     write_round(log, b"a")
     retire(log, monkeypatch)
-    monkeypatch.setattr(syncing, "_RECOVERY_POINT_DELAY_SECONDS", 0)
-    log.run(tick())
-    assert marked() == MANY
+    lose_unsynced_bytes(log)
+    log.open()
+    assert all(log.read(number=n) == [Gap("t", n, 0, 0, "lost")] for n in range(MANY))

@@ -18,20 +18,23 @@ def fill(log, batches=40, size=3000):
     return list(enumerate(sent))
 
 
-def test_a_tail_cut_at_any_byte_leaves_an_exact_prefix(open_log):
-    log = open_log()
+@pytest.mark.parametrize("is_synced", [False, True])
+def test_a_tail_cut_at_any_byte_leaves_an_exact_prefix_and_a_gap_if_synced(open_log, is_synced):
+    log = open_log() if is_synced else open_log(flush_messages=10**6, flush_ms=10**7)
     sent = fill(log, 3, 30)
     log.crash()
     (path,) = log.files()
     start, end = batch_spans(path)[-1]
     saved = {file: file.read_bytes() for file in log.folder.iterdir()}
     for size in range(start, end):
+        for file in set(log.folder.iterdir()) - saved.keys():  # A gap is followed by a new segment.
+            file.unlink()
         for file, content in saved.items():
             file.write_bytes(content)
         os.truncate(path, size)
         log.open()
-        assert log.read() == sent[:4]
-        assert log.append([b"next"]) == 4
+        assert log.read() == sent[:4] + [Gap("t", 0, 4, 5, "lost")] * is_synced
+        assert log.append([b"next"]) == (6 if is_synced else 4)
         log.crash()
 
 

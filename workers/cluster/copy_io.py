@@ -73,8 +73,6 @@ class CopyIO:
             self.on_damage()
         for segment, callbacks in unsynced.items():
             error = storage_error(failures[segment], "sync a copy") if segment in failures else None
-            # Record this before the ack, so that later damage cannot pass for a torn write.
-            self.store.syncer.write_recovery_point(segment)
             for callback in callbacks:
                 callback(StorageError("the copy was dropped") if segment.retired else error)
         return True

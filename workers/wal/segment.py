@@ -60,6 +60,8 @@ class Segment:
         """How far the segment's own file is synced."""
         self.durable = self.end
         """How far the segment is synced, in its own file or in the journal."""
+        self.recorded = OffsetPosition(0, 0)
+        """The recovery point that this object has last written."""
         self.sync_failure: OSError | None = None
         """Why the file may lack bytes below the end: a sync or a gathered write has failed."""
         self.was_torn = False

@@ -16,7 +16,6 @@ from pathlib import Path
 from tailrace._protocol.limits import MIB
 from tailrace.workers.pacing import paced
 from tailrace.workers.steps import FileSteps, sync_paths
-from tailrace.workers.tasks import spawn
 from tailrace.workers.wal import recovery_point
 from tailrace.workers.wal.files import NO_DESCRIPTOR, OpenFiles
 from tailrace.workers.wal.journal import JournalEntry, JournalFile
@@ -29,10 +28,7 @@ _LARGE_BYTES = MAX_GATHERED_BYTES
 """Writing this much twice costs more than a sync of the segment itself."""
 _JOURNAL_BYTES = 64 * MIB
 _JOURNAL_SECONDS = 30.0
-_RECOVERY_POINT_DELAY_SECONDS = 1.0
 _SHORTAGE_SECONDS = 0.1
-_WRITTEN_AT_ONCE = 16
-"""More recovery points than this are paced, since a journal may leave thousands to write."""
 _log = logging.getLogger(__name__)
 
 
@@ -48,9 +44,6 @@ class Syncer:
         """The segments that rely on `_journal`."""
         self._retiring: asyncio.Task[None] | None = None
         self._unretired: dict[JournalFile, set[Segment]] = {}
-        self._trailing: dict[Segment, float] = {}
-        """The time of the last sync of each segment whose recovery point trails."""
-        self._catching_up: asyncio.Task[None] | None = None
 
     def commit(self, segments: Collection[Segment]) -> dict[Segment, SyncFailedError]:
         """Make all appends to these segments durable. Return the segments whose sync failed."""
@@ -68,6 +61,7 @@ class Syncer:
         return failures
 
     def sync(self, segment: Segment) -> None:
+        """The recovery point moves before the ack, so that later damage cannot pass for a tear."""
         segment.write_gathered()
         end = segment.end
         if segment.synced != end and not segment.sync_failure:
@@ -77,6 +71,7 @@ class Syncer:
                 self._note_failed(segment, cause)
             else:
                 self._note_synced(segment, end)
+                self.write_recovery_point(segment)
         if segment.sync_failure:
             raise failure_of(segment)
 
@@ -88,7 +83,7 @@ class Syncer:
 
     @contextlib.contextmanager
     def syncing(self, segment: Segment) -> Iterator[FileSteps]:
-        """Like `sync`, as a part of a change to files."""
+        """Like `sync`, as a part of a change to files. The recovery point is the caller's."""
         segment.write_gathered()
         end, outcome = segment.end, list[OSError | None]()
 
@@ -115,6 +110,7 @@ class Syncer:
         for segment in segments:
             segment.write_gathered()
         ends = {each: each.end for each in segments if not each.retired and each.synced != each.end}
+        segments = list(ends)
         while True:
             paths = [segment.log.path for segment in ends]
             causes = await asyncio.to_thread(sync_paths, paths)
@@ -124,8 +120,12 @@ class Syncer:
                     self._note_outcome(segment, end, cause)
                     del ends[segment]
             if not ends:
-                return
+                break
             await asyncio.sleep(_SHORTAGE_SECONDS)
+        async for segment in paced(segments):
+            # A segment that was sealed or closed meanwhile has given up the file.
+            if segment.synced > segment.recorded:
+                self.write_recovery_point(segment)
 
     def _note_outcome(self, segment: Segment, end: OffsetPosition, cause: OSError | None) -> None:
         if segment.retired:
@@ -140,25 +140,20 @@ class Syncer:
         segment.log.drop_cache()  # So that the next recovery reads what the disk really has.
 
     def _note_synced(self, segment: Segment, end: OffsetPosition) -> None:
-        # The recovery point follows a moment later. Until then, damage here counts as a tear.
-        if segment in self._trailing:
-            self.write_recovery_point(segment)
         segment.synced, segment.durable = end, max(end, segment.durable)
-        self._trailing[segment] = time.monotonic()
 
     def write_recovery_point(self, segment: Segment) -> None:
-        self._trailing.pop(segment, None)
+        segment.recorded = segment.durable if segment.is_copy else segment.synced
         try:
             if not segment.retired:
-                end = segment.durable if segment.is_copy else segment.synced
-                recovery_point.write(segment.recovery_point, segment.info, end)
+                recovery_point.write(segment.recovery_point, segment.info, segment.recorded)
         except OSError as cause:
             _log.warning("the recovery point stays behind: %s", cause)
 
     def write_end(self, segment: Segment) -> None:
         """Record the end of a segment whose file has vanished, so its offsets are not reused."""
-        self._trailing.pop(segment, None)
         segment.close()
+        segment.recorded = segment.end
         recovery_point.write(segment.recovery_point, segment.info, segment.end)
         segment.recovery_point.sync()
 
@@ -181,6 +176,8 @@ class Syncer:
         self._covered.update(small)
         for segment in small:
             segment.durable = segment.end
+            if segment.is_copy:
+                self.write_recovery_point(segment)
         if journal.size >= _JOURNAL_BYTES and not self._retiring:
             self._rotate()
 
@@ -209,30 +206,18 @@ class Syncer:
             self._retiring = None
 
     def tick(self) -> None:
-        now = time.monotonic()
-        due = now - _RECOVERY_POINT_DELAY_SECONDS
-        trailing = [each for each, synced_at in self._trailing.items() if synced_at <= due]
-        for segment in trailing[:_WRITTEN_AT_ONCE]:
-            self.write_recovery_point(segment)
-        if trailing[_WRITTEN_AT_ONCE:] and (self._catching_up is None or self._catching_up.done()):
-            self._catching_up = spawn(self._catch_up(trailing[_WRITTEN_AT_ONCE:]))
         if journal := self._journal:
             with contextlib.suppress(OSError):
                 if not journal.file.is_in_place(journal.size):
                     _log.error("%s; syncing its partitions instead", vanished(journal.file.path))
                     self._rotate()
-            if self._journal and now - journal.opened_at >= _JOURNAL_SECONDS:
+            if self._journal and time.monotonic() - journal.opened_at >= _JOURNAL_SECONDS:
                 self._rotate()
-
-    async def _catch_up(self, segments: list[Segment]) -> None:
-        async for segment in paced(segments):
-            if segment in self._trailing:
-                self.write_recovery_point(segment)
 
     def close(self) -> None:
         """Remove the journal files whose segments are all synced."""
-        for task in filter(None, (self._retiring, self._catching_up)):
-            task.cancel()
+        if self._retiring:
+            self._retiring.cancel()
         journals = self._unretired | ({self._journal: self._covered} if self._journal else {})
         for journal, covered in journals.items():
             if all(each.retired or each.synced >= each.durable for each in covered):
