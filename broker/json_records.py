@@ -34,6 +34,10 @@ class RecordLine(Struct, kw_only=True, forbid_unknown_fields=True):
     undecided: bool | UnsetType = UNSET
 
 
+UNDECIDED = (
+    "is marked as undecided, so its transaction may have been aborted. Remove the mark to send "
+    "the record, or else remove its line"
+)
 decode_line = msgspec.json.Decoder(RecordLine).decode
 
 

@@ -21,7 +21,7 @@ from tailrace.broker.cli.input_formats import NotTextError, read_blocks, text_bl
 from tailrace.broker.cli.json_lines import read_json_lines
 from tailrace.broker.cli.lines import BadLineError, Quirks, cleaned, read_lines
 from tailrace.broker.cli.output import say
-from tailrace.broker.json_records import decode_line, from_blob
+from tailrace.broker.json_records import UNDECIDED, decode_line, from_blob
 from tailrace.tuning import interrupts
 
 _DELIVERY_SECONDS = 30.0
@@ -172,6 +172,10 @@ class _Sender:
                 problem = f"line {number} is not a record: {cause}. The lines before it were sent"
                 if isinstance(cause, msgspec.ValidationError):
                     problem += f". {_PLAIN_JSON}"
+                break
+            if parsed and parsed[-1].undecided:
+                parsed.pop()
+                problem = f"line {number} {UNDECIDED}. The lines before it were sent"
                 break
         if aborted := sum(line.aborted is True for line in parsed):
             say(f"Note: {aborted} records are left out, because they are marked as aborted.")

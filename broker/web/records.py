@@ -20,7 +20,7 @@ from tailrace._protocol.errors import InvalidArgumentError, InvalidRecordError, 
 from tailrace._protocol.limits import MAX_PARTITIONS, MIB
 from tailrace._protocol.values import Start
 from tailrace._tools import Positions
-from tailrace.broker.json_records import RecordLine, decode_line, from_blob
+from tailrace.broker.json_records import UNDECIDED, RecordLine, decode_line, from_blob
 from tailrace.broker.text_encoding import refuse_wide_text
 from tailrace.broker.web import cursors, limits
 from tailrace.broker.web.call import ApiCall, bytes_of
@@ -61,7 +61,12 @@ class Stored(Struct):
 def _lines_of(body: bytes) -> list[RecordLine]:
     body = body.removeprefix(codecs.BOM_UTF8)
     with contextlib.suppress(msgspec.DecodeError, UnicodeError, RecursionError):
-        return [line for line in _decode_lines(body) if not line.aborted]
+        lines = _decode_lines(body)
+        kept = [line for line in lines if not (line.aborted or line.undecided)]
+        for number, record in enumerate(lines if len(kept) < len(lines) else (), 1):
+            if record.undecided:
+                raise InvalidRecordError(f"nothing is stored, since record {number} {UNDECIDED}")
+        return kept
     try:
         refuse_wide_text(body)
     except ValueError as cause:

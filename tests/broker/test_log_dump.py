@@ -30,5 +30,8 @@ def test_records_of_aborted_and_open_transactions_are_marked(tmp_path, url, topi
     }
     first = min(tmp_path.glob("topics/t/0/*.log"))
     assert b"kind=transactional aborted=True" in cli("log", "dump", first).stdout
-    assert b"left out" in cli("produce", topic, "--format", "json", input=dumped, url=url).stderr
-    assert values(url, topic) == [b"plain", b"kept", b"pending"]
+    sent = cli("produce", topic, "--format", "json", input=dumped, url=url)
+    assert sent.returncode == 1
+    assert b"left out" in sent.stderr
+    assert b"line 4 is marked as undecided" in sent.stderr
+    assert values(url, topic) == [b"plain", b"kept"]

@@ -70,6 +70,7 @@ def test_ndjson_is_taken_as_people_save_it_and_a_page_can_be_sent_again(api, url
         (b'{"value": "a"}\n{"value": "cut', "line 2"),
         ('{"value": "a"}\n'.encode("utf-16"), "UTF-16"),
         (b"\n", "no record"),
+        (b'{"value": "a"}\n{"value": "b", "undecided": true}', "record 2 is marked as undecided"),
     ],
 )
 def test_bad_ndjson_names_its_fault_and_stores_nothing(api, admin, url, topic, body, says):
