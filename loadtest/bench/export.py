@@ -61,7 +61,7 @@ def _cpu_seconds(*command: str | Path) -> float:
     ),
 )
 def _rates(scale: float) -> Iterator[Sample]:
-    ours, released = [servers.TAILRACE], release.command(release.source(scale))
+    released = release.command(release.source(scale))
     for width in _WIDTHS:
         documents = list(_documents(width, _BYTES * scale))
         megabytes = sum(map(len, documents)) / 1e6
@@ -79,12 +79,10 @@ def _rates(scale: float) -> Iterator[Sample]:
             export = "export", "--json-columns", "--url", running.url, topic
             if not is_smoke(scale):  # The release compiles its kernels when it is first used.
                 _cpu_seconds(*released, *export, warm)
-            for name, command in (
-                (f"export, {width}", (*ours, *export, lake)),
-                (f"release, {width} fields", (*released, *export, old)),
-                (f"pyarrow from a file, {width} fields", (*_PEER, lines, converted)),
-            ):
-                yield name, megabytes / _cpu_seconds(*command)
+            yield f"export, {width}", megabytes / _cpu_seconds(servers.TAILRACE, *export, lake)
+            yield f"release, {width} fields", megabytes / _cpu_seconds(*released, *export, old)
+            theirs = _cpu_seconds(*_PEER, lines, converted)
+            yield f"pyarrow from a file, {width} fields", megabytes / theirs
             for path, name in (lake, _FIELD), (old, _FIELD), (converted, "field_0"):
                 column = pq.read_table(path, columns=[name])[name]
                 trials.check_count(name, len(column) - column.null_count, len(documents))

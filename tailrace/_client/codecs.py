@@ -185,8 +185,9 @@ def _check_attributes(value: object) -> None:
     """Look at each class in a value that msgspec has encoded, and that therefore has no cycle."""
     found = [value]
     for each in found:
-        if type(each) not in _SCALARS:
-            found += _parts_getter(type(each))(each)
+        kind: type = type(each)
+        if kind not in _SCALARS:
+            found += _parts_getter(kind)(each)
 
 
 def _as_it_is(value: Any) -> Any:
@@ -194,7 +195,7 @@ def _as_it_is(value: Any) -> Any:
 
 
 class FieldEncoder:
-    """Makes the bytes of values, or of keys. Equal keys get equal bytes, whatever the codec."""
+    """Makes the bytes of values, or of keys. A key's bytes do not depend on the codec."""
 
     def __init__(self, role: Literal["value", "key"], codec: Codec = "json") -> None:
         self.codec = codec

@@ -76,6 +76,7 @@ class TableReader:
         self._pieces: list[tuple[pa.RecordBatch, dict[str, pa.Array], Fields]] = []
         """Some records, their JSON columns, and the types that the fields had then."""
         self._typed: list[pa.RecordBatch] = []
+        self._tombstones = 0
         self._topics: list[tuple[str, int]] = []
         """The topic and the length of each piece."""
 
@@ -94,7 +95,8 @@ class TableReader:
                 self._pieces.append((records, self._parse(records, self._omitted), self._fields))
                 self._topics.append((batch.topic, len(records)))
             else:
-                if records["value"].null_count:
+                if tombstones := records["value"].null_count:
+                    self._tombstones += tombstones
                     records = records.filter(records["value"].is_valid())
                 for index, cause in self._convert(records):
                     record = _record(records[index : index + 1], batch.topic)
@@ -165,6 +167,13 @@ class TableReader:
             table = pa.Table.from_batches(self._typed, self._typed_rows.schema)
             if len(table) and all(each.null_count == len(table) for each in table.columns):
                 _log.warning("no value has any of the schema's fields %s", table.column_names)
+            if self._tombstones:
+                _log.warning("read_table has no row for %s tombstones", self._tombstones)
+            for asked, given in zip(self._schema, table.schema, strict=True):
+                if asked.type != given.type:
+                    _log.warning(
+                        "column %r has type %s, not %s", asked.name, given.type, asked.type
+                    )
             return table
         for omission, count in self._omitted.items():
             _log.warning("read_table has left %s %s in the column 'value'", count, omission.value)

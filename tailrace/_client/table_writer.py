@@ -2,10 +2,12 @@
 
 import contextlib
 import functools
+import logging
 import re
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, Self
 
+import numpy as np
 import pyarrow as pa
 
 from tailrace._client import table_cells
@@ -17,6 +19,7 @@ from tailrace._protocol.limits import MIB
 _CHUNK_ROWS, _CHUNK_BYTES = 16_384, 2 * MIB
 _IN_MEMORY = ("pandas", "polars", "pyarrow")
 _UNNAMED_INDEX = re.compile(r"__index_level_\d+__")
+_log = logging.getLogger("tailrace")
 
 
 class EncodedRows(NamedTuple):
@@ -102,7 +105,7 @@ def _prepared(table: Any) -> object:
             raise ValueError(f"column {name!r} holds Python objects; cast it to text")
     elif "pandas" in library:
         index = table.index
-        # Unnamed integers only number the rows. A level that repeats a column stays unnamed.
+        # Unnamed integers only number the rows. Arrow leaves out a level that repeats a column.
         names = [
             f"level_{n}"
             if name is None and index.get_level_values(n).dtype.kind not in "iu"
@@ -110,8 +113,22 @@ def _prepared(table: Any) -> object:
             for n, name in enumerate(index.names)
         ]
         frame = table.rename_axis(["index"] if names == ["level_0"] else names)
+        for n, name in enumerate(frame.index.names):
+            level = index.get_level_values(n)
+            if name is None and not np.array_equal(level, np.arange(len(level))):
+                _warn_of_row_numbers()
+            elif name in frame.columns and not level.equals(frame.set_index(name).index):
+                raise ValueError(f"its index differs from its column {name!r}; rename one of them")
         return pa.Table.from_pandas(frame, preserve_index=True)
     return table
+
+
+@functools.cache
+def _warn_of_row_numbers() -> None:
+    _log.warning(
+        "send_table takes an unnamed index of integers for row numbers, and leaves it out; "
+        "use rename_axis('id') to keep it, or reset_index(drop=True) to drop it"
+    )
 
 
 @contextlib.contextmanager

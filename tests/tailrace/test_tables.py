@@ -17,6 +17,7 @@ import pytest
 
 import tailrace
 from tailrace import aio
+from tailrace._client import table_writer
 from tests.support import produce, records, values
 
 NANOSECONDS = 1_900_000_000_123_456_789
@@ -120,10 +121,13 @@ def test_pandas_polars_and_duckdb_tables_are_read_as_objects_too(url, topic):
         (pa.table([[1], [2]], ["x", "x"]), "distinct names"),
         (pd.DataFrame({"x": [1, "a"]}), "no Arrow form"),
         (pl.DataFrame({"x": [uuid.UUID(int=1)]}), "'x' holds Python objects"),
+        (pd.DataFrame({"x": pd.period_range("2030-01", periods=1, freq="M")}), "lose its unit"),
+        (pd.DataFrame({"x": [1]}, pd.Index([2], name="x")), "index differs from its column 'x'"),
+        (pd.DataFrame({"index": [1]}, ["a"]), "index differs from its column 'index'"),
         (pd.Series([1]), "to_frame"),
         ([{"x": 1}], "not list; "),
     ],
-    ids=range(9),
+    ids=range(12),
 )
 def test_a_table_that_cannot_be_encoded_stores_nothing(url, admin, topic, table, words):
     admin.create_topic(topic)
@@ -165,11 +169,12 @@ MISFITS.append(b'{"x": ' + b"[" * 200_000 + b"]" * 200_000 + b"}")
 SCHEMA = pa.schema([("n", pa.int8()), ("s", pa.string())])
 
 
-def test_a_row_that_does_not_fit_the_schema_goes_to_on_invalid(url, topic):
+def test_a_row_that_does_not_fit_the_schema_goes_to_on_invalid(url, topic, caplog):
     produce(url, topic, [{"n": 1}, *MISFITS, None, {"n": 300}, b'{\n"n": 2, "more": 1}'])
     parked = []
     assert read(url, topic, SCHEMA, on_invalid=parked.append)["n"].to_pylist() == [1, 2]
     assert [error.record.value for error in parked] == [*MISFITS, b'{"n":300}']
+    assert "no row for 1 tombstones" in caplog.text
 
 
 def test_a_read_that_raises_consumes_nothing_and_the_next_gets_past_the_cause(url, admin, topic):
@@ -222,13 +227,23 @@ def test_a_pandas_index_is_kept_unless_it_only_numbers_the_rows(url, topic):
     assert values(url, topic, value_type=dict) == [first, first, {"id": 102, "x": 6}, last]
 
 
-def test_an_ordered_categorical_does_not_come_back_in_a_wrong_order(url, topic):
+def test_the_sender_is_told_once_of_an_index_that_may_be_more_than_row_numbers(url, topic, caplog):
+    table_writer._warn_of_row_numbers.cache_clear()
+    send(url, topic, pd.DataFrame({"cents": [5, 6]}))
+    assert "rename_axis" not in caplog.text
+    for _ in range(2):
+        send(url, topic, pd.DataFrame({"cents": {1001: 5, 1007: 6}}))
+    assert caplog.text.count("rename_axis") == 1
+
+
+def test_an_ordered_categorical_does_not_come_back_in_a_wrong_order(url, topic, caplog):
     frame = pd.DataFrame({"c": pd.Categorical(["hi", "lo"], ["lo", "hi"], ordered=True)})
     frame["bin"] = pd.cut([1, 9], [0, 5, 10])
     send(url, topic, frame)
     back = read(url, topic, pa.Schema.from_pandas(frame))
     assert (back["c"].to_pylist(), back["c"].type.ordered) == (["hi", "lo"], False)
     assert back["bin"].to_pylist()[1] == {"left": 5, "right": 10}
+    assert "column 'c' has type dictionary" in caplog.text
 
 
 def test_tables_and_objects_agree_on_durations_and_uuids(url, topic):
