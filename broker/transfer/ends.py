@@ -1,8 +1,8 @@
 """What a copy needs of the broker at each of its ends."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any, ClassVar, NamedTuple
 
 from tailrace._protocol.errors import TailraceError
 
@@ -74,6 +74,9 @@ class RowReader(ABC):
 
 
 class CopyEnd(ABC):
+    reports_missed_tombstones: ClassVar[bool]
+    """Whether a reader's `on_loss` is told of tombstones that compaction has removed."""
+
     @abstractmethod
     def topic_names(self) -> list[str]: ...
 
@@ -105,6 +108,14 @@ class CopyEnd(ABC):
 
         It is given the offset of the first row in each partition.
         """
+
+    @abstractmethod
+    def alterations(self, rows: list[Row]) -> Iterator[tuple[int, str]]:
+        """Yield each way in which `write` would change these rows, after the first such offset."""
+
+    @abstractmethod
+    def queues(self) -> list[tuple[str | None, str]]:
+        """Return each queue's topic and name. The topic is None if the broker does not show it."""
 
     @abstractmethod
     def group_names(self) -> list[str]: ...

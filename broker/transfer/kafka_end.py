@@ -4,9 +4,10 @@ import contextlib
 import functools
 import struct
 import time
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping
-from itertools import groupby
+from itertools import chain, groupby
 from operator import itemgetter
 from typing import Any
 
@@ -23,7 +24,7 @@ from confluent_kafka import (
 )
 from confluent_kafka.admin import AdminClient, ConfigResource, NewPartitions, NewTopic, OffsetSpec
 
-from tailrace._protocol.limits import KIB, MIB
+from tailrace._protocol.limits import KIB, MAX_RECORD_BYTES, MIB
 from tailrace.broker.transfer.ends import (
     CONFIGS,
     NAME,
@@ -55,6 +56,8 @@ _NOT_YET = (
 _HAS_MEMBERS = (KafkaError.UNKNOWN_MEMBER_ID, KafkaError.REBALANCE_IN_PROGRESS)
 _HARMLESS = (KafkaError._TRANSPORT, KafkaError.GROUP_AUTHORIZATION_FAILED)
 """A consumer connects again by itself. It must name a group, but does not use it."""
+_SHARE_PROTOCOLS = ("", "consumer", "share")
+"""DescribeGroups shows a share group with one of these, unlike a group of Kafka Connect."""
 _READING = {
     "group.id": NAME,
     "enable.auto.commit": False,
@@ -97,6 +100,25 @@ def _rows_of(messages: list[Message]) -> Iterator[Any]:
     return zip(map(Message.offset, messages), times, *others, strict=True)
 
 
+def _extend(rows: list[Row], place: Place, messages: list[Message]) -> None:
+    before = len(rows)
+    try:
+        rows += _rows_of(messages)
+    except SystemError as failure:  # confluent-kafka leaves the decoding error unhandled.
+        if not isinstance(failure.__cause__, UnicodeDecodeError):
+            raise
+        raise CopyError(
+            f"offset {messages[len(rows) - before].offset()} of partition {place[1]} of "
+            f"{place[0]!r} has a header name that is not UTF-8; leave the topic out by --topic, or "
+            "delete its records up to that one"
+        ) from None
+
+
+def _has_nul_in_a_header_name(rows: list[Row]) -> bool:
+    headers = chain.from_iterable(filter(None, map(itemgetter(4), rows)))
+    return "\0" in "".join(map(itemgetter(0), headers))
+
+
 class _KafkaReader(RowReader):
     def __init__(self, end: "KafkaEnd", starts: Mapping[Place, int], on_loss: OnLoss) -> None:
         self._end, self._on_loss = end, on_loss
@@ -113,7 +135,7 @@ class _KafkaReader(RowReader):
             )
             for place, start, stop, error in _runs_of(messages):
                 if error is None:
-                    rows[place] += _rows_of(messages[start:stop])
+                    _extend(rows[place], place, messages[start:stop])
                     self._positions[place] = messages[stop - 1].offset() + 1
                 elif error.code() == KafkaError._PARTITION_EOF:
                     self._positions[place] = max(
@@ -145,6 +167,8 @@ class _KafkaReader(RowReader):
 
 
 class KafkaEnd(CopyEnd):
+    reports_missed_tombstones = False
+
     def __init__(self, servers: str, options: Mapping[str, str]) -> None:
         self._servers, self._last_error = servers, ""
         self.options: dict[str, Any] = {"log_level": 0, **options, "bootstrap.servers": servers}
@@ -206,7 +230,16 @@ class KafkaEnd(CopyEnd):
             given["segment.bytes"] = str(min(max(int(size), MIB), _INT32))
         if size := given.get("max.message.bytes"):  # Tailrace's leaves out the batch's own bytes.
             given["max.message.bytes"] = str(min(max(int(size), MIB) + KIB, _INT32))
-        self._ask(self._admin.create_topics, [NewTopic(name, partitions, -1, config=given)])
+        try:
+            self._create(name, partitions, given)
+        except CopyError:
+            if int(given.get("max.message.bytes", 0)) <= MAX_RECORD_BYTES:
+                raise
+            # Kafka takes any limit, but Tailrace's gateway takes none above this.
+            self._create(name, partitions, given | {"max.message.bytes": str(MAX_RECORD_BYTES)})
+
+    def _create(self, name: str, partitions: int, configs: dict[str, str]) -> None:
+        self._ask(self._admin.create_topics, [NewTopic(name, partitions, -1, config=configs)])
 
     def grow(self, name: str, partitions: int) -> None:
         self._ask(self._admin.create_partitions, [NewPartitions(name, partitions)])
@@ -267,6 +300,26 @@ class KafkaEnd(CopyEnd):
         for _, timestamp_ms, key, value, headers in rows:
             produce(topic, value, key, number, on_first, timestamp=timestamp_ms, headers=headers)
             on_first = None
+
+    def alterations(self, rows: list[Row]) -> Iterator[tuple[int, str]]:
+        """Python runs for each record only if one of them is changed."""
+        if not all(map(itemgetter(1), rows)):
+            offset = next(row[0] for row in rows if not row[1])
+            yield offset, "has the timestamp 0, which librdkafka replaces with the present time"
+        if _has_nul_in_a_header_name(rows):
+            offset = next(row[0] for row in rows if _has_nul_in_a_header_name([row]))
+            yield offset, "has a NUL in a header name, where librdkafka cuts the name"
+
+    def queues(self) -> list[tuple[str | None, str]]:
+        """Only librdkafka's older listing has share groups, and it omits their kind and topics."""
+        consumers = set(self.group_names())
+        with self.naming_errors(), warnings.catch_warnings():
+            warnings.simplefilter("ignore", DeprecationWarning)
+            listed: list[Any] = self._admin.list_groups(timeout=TIMEOUT_SECONDS)
+        names = {each.id for each in listed if each.protocol_type in _SHARE_PROTOCOLS} - consumers
+        if names:  # A group of consumers may have begun between the two listings.
+            names -= set(self.group_names())
+        return [(None, name) for name in sorted(names)]
 
     def group_names(self) -> list[str]:
         with self.naming_errors():

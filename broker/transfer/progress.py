@@ -2,6 +2,7 @@
 
 Keys are JSON and values are msgpack. A topic has a `Claim`, under `[topic]`. Each transaction adds
 a `Step` for each partition that it has moved on, under `[topic, partition, first source offset]`.
+The timestamp of a partition's last step is its `caught_up_ms`.
 """
 
 from bisect import bisect_right
@@ -45,8 +46,15 @@ def runs_of(rows: list[Row]) -> list[tuple[int, int]]:
     return [(rows[start][0], stop - start) for start, stop in pairwise(cuts)]
 
 
-def _row(key: tuple[str | int, ...], value: bytes | None) -> Row:
-    return 0, wall_ms(), msgspec.json.encode(key), value, None
+def first_hole(rows: list[Row], start: int, stop: int) -> int | None:
+    """Return the first offset from `start` to `stop` that none of the rows has."""
+    if len(rows) == stop - start:
+        return None
+    return start + bisect_right(range(len(rows)), start, key=lambda n: rows[n][0] - n)
+
+
+def _row(key: tuple[str | int, ...], value: bytes | None, at_ms: int | None = None) -> Row:
+    return 0, at_ms or wall_ms(), msgspec.json.encode(key), value, None
 
 
 class TransferProgress:
@@ -54,16 +62,22 @@ class TransferProgress:
         self.claims: dict[str, Claim] = {}
         self._steps: defaultdict[Place, list[tuple[int, bytes]]] = defaultdict(list)
         """Each partition's steps, still encoded, with their first source offsets."""
+        self.caught_up_ms: dict[Place, int] = {}
+        """For each partition, a time at which the source had nothing beyond what is now copied, or
+        at which nothing had been copied. A tombstone that the copy still needs lasts for
+        `delete.retention.ms` from then."""
 
     def load(self, rows: list[Row]) -> None:
-        latest = {key: value for _, _, key, value, _ in rows}
+        latest = {key: (value, at_ms) for _, at_ms, key, value, _ in rows}
         try:
-            for raw_key, value in latest.items():
+            for raw_key, (value, at_ms) in latest.items():
                 match _decode_key(raw_key or b""):
                     case (str(topic),) if value:
                         self.claims[topic] = msgspec.msgpack.decode(value, type=Claim)
                     case (str(topic), int(number), int(offset)) if value:
                         self._steps[topic, number].append((offset, value))
+                        known_ms = self.caught_up_ms.get((topic, number), at_ms)
+                        self.caught_up_ms[topic, number] = max(known_ms, at_ms)
         except msgspec.DecodeError as cause:
             raise CopyError(f"topic {NAME!r} has a record that no copy wrote: {cause}") from None
         if any(claim.format > FORMAT for claim in self.claims.values()):
@@ -82,6 +96,11 @@ class TransferProgress:
         steps = self._steps.get(place)
         return msgspec.msgpack.decode(steps[-1][1], type=Step) if steps else None
 
+    def last_row(self, place: Place) -> Row:
+        """Return the row that stores the partition's last step, and its `caught_up_ms`."""
+        start, value = self._steps[place][-1]
+        return _row((*place, start), value, self.caught_up_ms.get(place))
+
     def advance(
         self, place: Place, start: int, stop: int, rows: list[Row], stored_at: int | None
     ) -> list[Row]:
@@ -95,7 +114,7 @@ class TransferProgress:
         if steps and steps[-1][0] == start:  # That step only said where the partition began.
             steps.pop()
         steps.append((start, value))
-        changes = [_row((*place, start), value)]
+        changes = [self.last_row(place)]
         if len(steps) > MAX_STEPS:
             dropped = slice(1, MAX_STEPS // 2, 2)
             changes += (_row((*place, offset), None) for offset, _ in steps[dropped])

@@ -1,7 +1,7 @@
 """A Tailrace broker as the source or the destination of a copy."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from operator import itemgetter
 from typing import Any
 
@@ -60,6 +60,8 @@ class _TailraceReader(RowReader):
 
 
 class TailraceEnd(CopyEnd):
+    reports_missed_tombstones = True
+
     def __init__(self, target: Target) -> None:
         self._target = target
         self._admin = ToolAdmin(target.url, timeout=TIMEOUT_SECONDS, **target.keys)
@@ -126,6 +128,12 @@ class TailraceEnd(CopyEnd):
             timestamps_ms=timestamps,
             partition=place[1],
         )
+
+    def alterations(self, rows: list[Row]) -> Iterator[tuple[int, str]]:
+        return iter(())
+
+    def queues(self) -> list[tuple[str | None, str]]:
+        return list(self._admin.list_queues())
 
     def group_names(self) -> list[str]:
         return self._admin.list_groups()

@@ -7,7 +7,7 @@ import contextlib
 import re
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from itertools import chain
 from operator import itemgetter
@@ -27,7 +27,8 @@ from tailrace.broker.transfer.ends import (
     TopicShape,
     gone_back,
 )
-from tailrace.broker.transfer.progress import Claim, TransferProgress
+from tailrace.broker.transfer.progress import Claim, TransferProgress, first_hole
+from tailrace.workers.clock import wall_ms
 
 _STEP_ROWS, _STEP_BYTES, _STEP_SECONDS = 50_000, 16 * MIB, 0.5
 """A transaction is written once it has any of these."""
@@ -35,7 +36,13 @@ _POLL_SECONDS = 0.05
 _PAST_ANY_END = 2**63
 _LOOK_SECONDS = 5.0
 """While following, new topics and partitions are looked for, and groups are copied, this often."""
-_PROGRESS_CONFIGS = {"cleanup.policy": "compact", "segment.bytes": str(16 * MIB)}
+_RESTAMP_MS = 60_000
+"""While following, the time at which compacted partitions were caught up is stored this often."""
+_PROGRESS_CONFIGS = {
+    "cleanup.policy": "compact",
+    "segment.bytes": str(16 * MIB),
+    TIMESTAMP_TYPE: "CreateTime",
+}
 
 
 @dataclass
@@ -60,8 +67,11 @@ class Transfer:
     """How far each partition of the source is copied."""
     _new: set[Place] = field(default_factory=set)
     """The partitions that no run has read yet, and that have lost nothing."""
+    _goals: dict[Place, tuple[int, int]] = field(default_factory=dict)
+    """An end of each partition that the copy has yet to reach, and the time when it was the end."""
+    _restamped_ms: int = 0
     _passed: int = 0
-    _said: set[str] = field(default_factory=set)
+    _said: set[Hashable] = field(default_factory=set)
 
     def run(self) -> None:
         names = self._wanted()
@@ -70,6 +80,8 @@ class Transfer:
                 raise CopyError(f"the source has no such topic as {pattern.pattern!r}")
         self._load()
         self._look()
+        if self.follows:
+            self._report_queues(is_last=False)
         while True:
             places = set(self._positions)
             with contextlib.ExitStack() as stack:
@@ -81,15 +93,18 @@ class Transfer:
                 while places == self._positions.keys():
                     is_last = self.is_stopping or not self.follows
                     self._move(reader, is_last=is_last)
+                    self._restamp(is_last=is_last)
                     if self.with_groups:
                         self._copy_groups(is_last=is_last)
                     if is_last:
+                        self._report_queues(is_last=True)
                         return
                     self._look()
 
-    def _say_once(self, message: str) -> None:
-        if message not in self._said:
-            self._said.add(message)
+    def _say_once(self, message: str, subject: Hashable = None) -> None:
+        """Of the messages that have the same `subject`, only the first is said."""
+        if (subject := subject or message) not in self._said:
+            self._said.add(subject)
             self.say(message)
 
     def _on_loss(self, place: Place, first: int, last: int) -> None:
@@ -144,12 +159,15 @@ class Transfer:
         for name, shape in shapes.items():
             if shape.configs["cleanup.policy"] == "ephemeral":
                 self._say_once(f"Topic {name!r} is ephemeral, so it is not copied")
-            elif name not in self.topics or self.topics[name].partitions < shape.partitions:
+                continue
+            if name not in self.topics or self.topics[name].partitions < shape.partitions:
                 self._prepare(name, shape, exists=name in there)
-                self.topics[name] = shape
+            self.topics[name] = shape
         places = {(name, n) for name, shape in self.topics.items() for n in range(shape.partitions)}
         begun: list[Row] = []
         for place, (start, _, _) in self.source.ranges(places - self._positions.keys()).items():
+            if not self._progress.translate(place, _PAST_ANY_END):
+                self._progress.caught_up_ms[place] = wall_ms()
             if not self._progress.last(place):  # So the next run notices if the start has moved.
                 begun += self._progress.advance(place, start, start, [], None)
             last = self._progress.last(place)
@@ -187,11 +205,13 @@ class Transfer:
 
     def _move(self, reader: RowReader | None, *, is_last: bool) -> None:
         """Copy up to the source's present end or, while following, until it is time to look."""
-        ends = {}
+        ends, asked_ms = {}, wall_ms()
         for place, (_, stable, end) in self.source.ranges(self._positions).items():
             ends[place] = stable
             if end < self._positions[place]:
                 raise gone_back(place, self._positions[place])
+            self._goals.setdefault(place, (stable, asked_ms))
+            self._note_position(place, self._positions[place])
             if stable < end and not self.follows:
                 self.has_failed = True
                 self.say(
@@ -225,6 +245,10 @@ class Transfer:
 
         rows = _gather(reader)
         moved = {p: at for p, at in reader.positions().items() if at > self._positions[p]}
+        for place, stop in moved.items():  # The warnings come first, so that no kill hides them.
+            self._report_alterations(place, rows.get(place, []))
+            self._report_tombstones(place, rows.get(place, []), stop)
+            self._note_position(place, stop)
         if moved:
             self.destination.write(rows, note)
             self.records += sum(map(len, rows.values()))
@@ -233,7 +257,78 @@ class Transfer:
             self._new -= moved.keys()
         return bool(moved)
 
+    def _report_alterations(self, place: Place, rows: list[Row]) -> None:
+        for offset, change in self.destination.alterations(rows):
+            self.has_failed = True
+            self._say_once(
+                f"Warning: offset {offset} of partition {place[1]} of {place[0]!r} {change}. "
+                "Later such records of the partition are changed too",
+                (place, change),
+            )
+
+    # Tombstones
+
+    def _tombstone_ms(self, place: Place) -> int | None:
+        """Return how long the source keeps a tombstone, if it then removes it without a report."""
+        configs = self.topics[place[0]].configs
+        if self.source.reports_missed_tombstones or "compact" not in configs["cleanup.policy"]:
+            return None
+        return int(configs.get("delete.retention.ms", 0))
+
+    def _note_position(self, place: Place, offset: int) -> None:
+        if place in self._goals and offset >= self._goals[place][0]:
+            _, self._progress.caught_up_ms[place] = self._goals.pop(place)
+
+    def _report_tombstones(self, place: Place, rows: list[Row], stop: int) -> None:
+        """A removed tombstone leaves an offset without a record, and matters to earlier copies."""
+        if (keep_ms := self._tombstone_ms(place)) is None:
+            return
+        hole = first_hole(rows, self._positions[place], stop)
+        if hole is None or not self._progress.translate(place, _PAST_ANY_END):
+            return
+        since_ms = self._progress.caught_up_ms[place]
+        if place in self._goals and hole >= self._goals[place][0]:
+            since_ms = self._goals[place][1]
+        if wall_ms() - since_ms >= keep_ms:
+            self.has_failed = True
+            self._say_once(
+                f"Warning: the source may have removed tombstones from offset {hole} on in "
+                f"partition {place[1]} of {place[0]!r}, since the copy was behind for longer than "
+                "delete.retention.ms. Deleted keys may remain: to be sure, delete the topic at "
+                "the destination and copy it again",
+                (place, "tombstones"),
+            )
+
+    def _restamp(self, *, is_last: bool) -> None:
+        """Store `caught_up_ms` for idle partitions too, which get no new step."""
+        if is_last or wall_ms() - self._restamped_ms >= _RESTAMP_MS:
+            self._restamped_ms = wall_ms()
+            places = (each for each in self._positions if self._tombstone_ms(each) is not None)
+            if rows := list(map(self._progress.last_row, places)):
+                self.destination.write({}, lambda _: rows)
+
     # Groups
+
+    def _report_queues(self, *, is_last: bool) -> None:
+        try:
+            queues = self.source.queues()
+        except CopyError as failure:  # One broker that is down fails the listing, but not the copy.
+            self.has_failed |= is_last and self.with_groups
+            self._say_once(f"Warning: queues are not copied, and could not be listed: {failure}")
+            return
+        for topic, name in queues:
+            if topic in self.topics:
+                what, is_affected = f"queue {name!r} of topic {topic!r}", True
+            elif topic is None and self.topics:
+                what = f"share or streams group {name!r}, whose topics Kafka's client cannot list,"
+                is_affected = not self.patterns
+            else:
+                continue
+            self.has_failed |= is_last and self.with_groups and is_affected
+            self._say_once(
+                f"Warning: the state of {what} is not copied. At the destination it may repeat "
+                "finished jobs, or skip waiting ones"
+            )
 
     def _copy_groups(self, *, is_last: bool) -> None:
         """An offset at the destination is never moved back, since its group may have gone on."""

@@ -5,11 +5,19 @@ import random
 import re
 import signal
 import subprocess
+import time
 
+import confluent_kafka
 import pytest
+from kafka import KafkaProducer
 
 import tailrace
-from tailrace.broker.transfer import progress
+from tailrace._protocol.limits import MAX_RECORD_BYTES
+from tailrace._tools import KeyFiles, Target
+from tailrace.broker.transfer import progress, transfer
+from tailrace.broker.transfer.ends import CopyError
+from tailrace.broker.transfer.kafka_end import KafkaEnd
+from tailrace.broker.transfer.tailrace_end import TailraceEnd
 from tests.broker.test_cli import on_a_terminal
 from tests.support import TAILRACE, cli, produce, records, values, wait_until
 
@@ -33,6 +41,21 @@ def contents(url, topic):
     found = records(url, topic)
     rows = [(r.partition, r.offset, r.key, r.value, r.headers, r.timestamp_ms) for r in found]
     return [(partition, *rest) for partition, _, *rest in sorted(rows, key=lambda row: row[:2])]
+
+
+def opened_end(url):
+    scheme, address = url.split("://")
+    return KafkaEnd(address, {}) if scheme == "kafka" else TailraceEnd(Target(url, KeyFiles()))
+
+
+def copy_here(ends, topic=None, *, groups=False):
+    """Copy in this process, which saves the command's start. Return its status and warnings."""
+    said, patterns = [], [re.compile(topic)] if topic else []
+    with contextlib.ExitStack() as stack:
+        opened = [stack.enter_context(contextlib.closing(opened_end(each))) for each in ends]
+        run = transfer.Transfer(*opened, patterns, groups, False, said.append, lambda *_: None)
+        run.run()
+    return int(run.has_failed), "\n".join(said)
 
 
 @contextlib.contextmanager
@@ -175,6 +198,106 @@ def test_a_topic_that_is_no_copy_of_this_one_is_left_alone(url, admin, shared_br
     assert values(other.url, topic) == [b"second", b"second"]
     produce(other.url, topic, [b"of a producer that has moved too soon"])
     assert "is in use" in refusal(url, other.url)
+
+
+def test_a_queue_that_is_left_behind_is_named(other, topic):
+    with tailrace.EmbeddedBroker(workers=1) as source, tailrace.Admin(source.url) as admin:
+        for name in (topic, f"{topic}-b"):
+            admin.create_topic(name)
+            tailrace.Queue(source.url, name, group=f"of-{name}").close()
+        admin.reset_group("readers", {(topic, 0): 0})
+        for groups in (False, True):
+            status, said = copy_here([source.url, other.url], topic, groups=groups)
+            assert (status, re.findall("queue '(.*?)'", said)) == (groups, [f"of-{topic}"])
+        ends = f"kafka://{source.bootstrap_servers}", other.url
+        for chosen in (topic, None):
+            status, said = copy_here(ends, chosen, groups=True)
+            assert re.findall("group '(.*?)'", said) == [f"of-{topic}", f"of-{topic}-b"]
+            assert status == (chosen is None)
+
+
+@pytest.mark.parametrize("ends", ["tcp to tcp", "kafka to tcp"], indirect=True)
+def test_a_removed_tombstone_is_reported(url, admin, ends, topic):
+    admin.create_topic(topic, cleanup_policy="compact", delete_retention_ms=0)
+    produce(url, topic, [b"0"], keys=[b"gone"])
+    copy_here(ends, topic)
+    produce(url, topic, [None, b"2"], keys=[b"gone", b"stays"])
+    admin.compact(topic)
+    assert values(url, topic) == [b"2"]
+    status, said = copy_here(ends, topic)
+    assert status == 1
+    assert re.search(r"offsets? 1 .* partition 0", said)
+
+
+@pytest.mark.parametrize("ends", ["kafka to tcp"], indirect=True)
+def test_tombstones_are_doubted_only_at_a_hole_after_a_long_time_behind(
+    url, admin, ends, topic, monkeypatch
+):
+    def copy_at(hour, *keys):
+        monkeypatch.setattr(transfer, "wall_ms", lambda: began_ms + hour * 3_600_000)
+        if keys:  # A repeated key leaves a hole.
+            produce(url, topic, [b"v"] * len(keys), keys=keys)
+            admin.compact(topic)
+        status, said = copy_here(ends, topic)
+        return status, re.findall(r"tombstones from offset (\d+)", said)
+
+    began_ms = int(time.time() * 1000)
+    admin.create_topic(topic, cleanup_policy="compact", delete_retention_ms=24 * 3_600_000)
+    assert copy_at(0, b"a", b"a") == (0, [])
+    assert copy_at(30, b"b") == (0, [])
+    assert copy_at(50) == (0, [])
+    assert copy_at(70, b"c", b"c") == (0, [])
+    assert copy_at(100, b"d", b"e", b"e") == (1, ["6"])
+
+
+def test_a_step_that_leaves_the_copy_behind_keeps_the_time_when_it_was_caught_up():
+    made, place = progress.TransferProgress(), ("t", 0)
+    made.caught_up_ms[place] = 5
+    (loaded := progress.TransferProgress()).load(made.advance(place, 0, 1, [], None))
+    assert loaded.caught_up_ms == {place: 5}
+
+
+@pytest.mark.parametrize("ends", ["tcp to kafka"], indirect=True)
+def test_records_that_librdkafka_changes_are_named_once_and_others_are_exact(
+    url, other, ends, topic
+):
+    headers = [[("null", None), ("", b""), ("é", b"\0")], [], [("a\0b", b"")], [("\0", b"")]]
+    produce(url, topic, [b"v"] * 4, timestamps_ms=[-1, 0, 5, 0], headers=headers)
+    status, said = copy_here(ends, topic)
+    named = re.findall(r"offset (\d) of partition 0 .*(timestamp 0|NUL)", said)
+    assert (status, named) == (1, [("1", "timestamp 0"), ("2", "NUL")])
+    assert contents(other.url, topic)[0] == contents(url, topic)[0]
+
+
+def test_a_header_name_that_is_not_utf8_is_named():
+    """Kafka stores such a name, and so does librdkafka's mock cluster. The gateway refuses it."""
+
+    class Latin1(str):
+        def encode(self, *_):
+            return super().encode("latin-1")
+
+    mock = confluent_kafka.Producer({"test.mock.num.brokers": 1, "log_level": 0})
+    (node,) = mock.list_topics("t", 120).brokers.values()
+    address = f"{node.host}:{node.port}"
+    options = {"api_version": (2, 1), "enable_idempotence": False}
+    with contextlib.closing(KafkaProducer(bootstrap_servers=address, **options)) as producer:
+        for name in ("e", Latin1("é")):
+            producer.send("t", b"v", headers=[(name, b"")], partition=0).get(120)
+    with (
+        contextlib.closing(KafkaEnd(address, {}).read({("t", 0): 0}, print)) as reader,
+        pytest.raises(CopyError, match=r"offset 1 of partition 0 .* not UTF-8"),
+    ):
+        wait_until(lambda: reader.poll(1) is None, 120)
+
+
+@pytest.mark.parametrize("ends", ["tcp to kafka"], indirect=True)
+def test_a_topic_with_the_size_limit_of_dead_letters_is_made_through_the_gateway(
+    admin, other, ends, topic
+):
+    admin.create_topic(topic, max_message_bytes=MAX_RECORD_BYTES)
+    assert copy_here(ends, topic) == (0, "")
+    with tailrace.Admin(other.url) as there:
+        assert there.describe_topic(topic).settings["max_message_bytes"] == MAX_RECORD_BYTES
 
 
 def test_a_terminal_is_shown_the_progress(url, other, topic):
