@@ -23,8 +23,9 @@ settings.load_profile("seeded")
 
 _numbers = itertools.count()
 
-# A shell's background job ignores Ctrl-C, and so would the commands that the tests interrupt.
+# A background job ignores Ctrl-C, and under nohup a hang-up. So would the commands under test.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 
 def pytest_addoption(parser):
