@@ -194,7 +194,8 @@ def test_jobs_are_read_from_the_bucket_and_a_restore_has_every_state(local):  # 
             assert drain(queue, 5) == numbers(5)
     done = local.tier("restore", "new", "--take-over")
     assert done.returncode == 0, done.stderr
-    with local.start("new") as restored:
+    # Compaction would fetch the queue log too. The queue must not wait for that.
+    with local.start("new", log_retention_check_interval_ms="1h") as restored:
         check_each_state(restored.url, "t")
         assert counts(local.admin, "t", "cold") == (0, 2, 0, 0)
 

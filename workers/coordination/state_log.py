@@ -160,7 +160,7 @@ class StateLog(Generic[Key, Value]):
         """Yield each entry that is not aborted, in order. Nothing may be appended meanwhile."""
         partition = self.partition
         offset, producers = partition.start_offset, partition.producers
-        while read := await partition.read(offset, 0, MIB, "read_uncommitted"):
+        while read := await partition.read_patiently(offset, MIB, "read_uncommitted"):
             start, offset = offset, read.part.next_offset
             if not read.batches:  # The partition has logged the range.
                 _log.error("%s goes on from the state before its damage", partition)
@@ -177,7 +177,7 @@ class StateLog(Generic[Key, Value]):
 
     async def read(self, offset: int) -> Value | None:
         """Return the value of the entry at that offset, or None if it is lost."""
-        read = await self.partition.read(offset, 0, 1, "read_uncommitted")
+        read = await self.partition.read_patiently(offset, 1, "read_uncommitted")
         entry = next(self._entries(read.batches, offset, None), None) if read else None
         return entry.value if entry and entry.offset == offset else None
 

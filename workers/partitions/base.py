@@ -31,6 +31,7 @@ from tailrace.workers.partitions import epochs
 from tailrace.workers.partitions.aborted import has_transactions
 from tailrace.workers.partitions.fresh import FreshBatches
 from tailrace.workers.partitions.producers import Producers
+from tailrace.workers.remote.cache import NotCachedError
 from tailrace.workers.steps import FileSteps
 from tailrace.workers.wal.files import NO_DESCRIPTOR, storage_error
 from tailrace.workers.wal.folders import Folders
@@ -38,6 +39,7 @@ from tailrace.workers.wal.manifest import Manifest
 
 OnVisible = Callable[[TailraceError | None], None]
 _NOTHING = memoryview(b"")
+_BUCKET_SECONDS = 5.0
 
 
 class Read(NamedTuple):
@@ -384,6 +386,25 @@ class Partition(ABC):
         read.part.end_offset = self.stable_offset
         visible = self.producers.aborted.hide(read.batches, offset, read.part.next_offset)
         return read if visible is read.batches else Read(read.part, visible, visible)
+
+    async def read_patiently(
+        self,
+        offset: int,
+        max_bytes: int,
+        isolation: Isolation,
+        on_slow: Callable[[], None] = lambda: None,
+    ) -> Read | None:
+        """Like `read`, which raises for records that only the bucket has. This downloads them."""
+        while True:
+            try:
+                return await self.read(offset, 0, max_bytes, isolation)
+            except NotCachedError as uncached:
+                uncached.load(loaded := asyncio.Event())
+                on_slow()
+                try:
+                    await asyncio.wait_for(loaded.wait(), _BUCKET_SECONDS)
+                except TimeoutError:
+                    raise uncached from None
 
     async def timestamp_of(self, offset: int, inflater: Inflater) -> int | None:
         """Return the record's timestamp, or None if the record cannot be read now."""

@@ -37,7 +37,6 @@ from tailrace.workers.pacing import Pacer
 from tailrace.workers.partitions import epochs
 from tailrace.workers.partitions.base import Partition, Read
 from tailrace.workers.partitions.owned import OwnedPartitions
-from tailrace.workers.remote.cache import NotCachedError
 from tailrace.workers.wal.reader import NO_LIMIT
 
 HEADERS = tuple(
@@ -50,7 +49,6 @@ _MAX_REDRIVEN_BYTES = 40 * MIB
 """The queue log has the record in base64, in one batch."""
 _MAX_SINGLY = 1000
 """The catalog lists each letter that was redriven alone, until all before it are redriven."""
-_BUCKET_SECONDS = 5.0
 _FOR_EVER: wire.Settings = {"retention_ms": UNLIMITED, "retention_bytes": UNLIMITED}
 _KEEP_ALL: wire.Settings = _FOR_EVER | {
     "cleanup_policy": "delete",
@@ -94,22 +92,12 @@ class _Redrives:
         self.singly: set[tuple[int, int]] = set()
 
 
-async def read_patiently(
+async def read_known(
     partition: Partition, offset: int, max_bytes: int, on_slow: Callable[[], None] = lambda: None
 ) -> Read:
     """Read committed records that are known to be there, and wait for the bucket if need be."""
-    with contextlib.suppress(TimeoutError):
-        while True:
-            try:
-                read = await partition.read(offset, 0, max_bytes)
-            except NotCachedError as uncached:
-                uncached.load(loaded := asyncio.Event())
-                on_slow()
-                await asyncio.wait_for(loaded.wait(), _BUCKET_SECONDS)
-                continue
-            if read:
-                return read
-            break
+    if read := await partition.read_patiently(offset, max_bytes, "read_committed", on_slow):
+        return read
     raise BrokerUnavailableError(f"offset {offset} of {partition} cannot be read yet")
 
 
@@ -129,7 +117,7 @@ def _origin_of(record: Record) -> _Origin | None:
 
 async def _read_letters(partition: Partition, offset: int, stop_offset: int) -> _Found:
     """Return the records of one read, and the offset after them. A gap is passed over."""
-    read = await read_patiently(partition, offset, _READ_BYTES)
+    read = await read_known(partition, offset, _READ_BYTES)
     reader, found = RecordReader(read.batches, "", 0, offset, _INFLATER), []
     while not reader.finished:
         found += [(r, _origin_of(r)) for r in reader.records(_READ_BYTES) if r.offset < stop_offset]

@@ -27,7 +27,7 @@ from tailrace.workers.pacing import AWAITED_SLICE_SECONDS, Pacer
 from tailrace.workers.partitions import epochs
 from tailrace.workers.partitions.base import OnVisible, Partition, Read
 from tailrace.workers.queues.chunks import ChunkCache, JobChunk, runs_of
-from tailrace.workers.queues.dead_letters import DeadLetters, Letter, read_patiently
+from tailrace.workers.queues.dead_letters import DeadLetters, Letter, read_known
 from tailrace.workers.queues.store import (
     QueueEntry,
     QueueKey,
@@ -244,7 +244,7 @@ class QueuePartition:
                 self._context.cache.add(self, own := JobChunk(memoryview(stored.batch), offset))
                 return own
             self.table.redriven.pop(offset, None)
-        read = await read_patiently(self.source, offset, _READ_BYTES, self._note_slow)
+        read = await read_known(self.source, offset, _READ_BYTES, self._note_slow)
         self.check_open()
         chunk = self._take_in(offset, read)
         return chunk if chunk and offset in chunk.present else None
