@@ -1,6 +1,7 @@
 import asyncio
 import errno
 import os
+import shutil
 
 import pytest
 
@@ -166,6 +167,23 @@ def test_a_sync_in_a_thread_leaves_the_recovery_point_to_the_next_segment(open_l
     os.truncate(log.files()[-1], 0)
     log.open()
     assert log.read() == [(0, b"a"), Gap("t", 0, 1, 1, "lost")]
+
+
+def test_no_recovery_point_is_written_into_a_directory_that_took_the_place_of_ours(
+    open_log, monkeypatch, tmp_path_factory
+):
+    async def replace_during_the_syncs():
+        log.owned.store.tick()
+        root.rename(aside / "ours")
+        shutil.copytree(aside / "ours", root)
+        await log.owned.store.syncer._retiring
+
+    log, aside = open_log(partitions=MANY), tmp_path_factory.mktemp("aside")
+    root = log.directory.root
+    write_round(log, b"a")
+    monkeypatch.setattr(syncing, "_JOURNAL_SECONDS", 0)
+    log.run(replace_during_the_syncs())
+    assert list(root.rglob("watermark")) == []
 
 
 def test_damage_is_a_gap_as_soon_as_the_journal_has_gone(open_log, monkeypatch):

@@ -409,7 +409,7 @@ class Partition(ABC):
     async def timestamp_of(self, offset: int, inflater: Inflater) -> int | None:
         """Return the record's timestamp, or None if the record cannot be read now."""
         with contextlib.suppress(TailraceError):
-            if (read := await self.read(offset, 0, 1, "read_uncommitted")) and read.batches:
+            if (read := await self.read_patiently(offset, 1, "read_uncommitted")) and read.batches:
                 for record in RecordReader(read.batches, "", 0, offset, inflater).records(1):
                     return record.timestamp_ms
         return None

@@ -47,7 +47,7 @@ class SegmentStore:
         self._files = OpenFiles()
         self._mapped = settings.storage_mode == ZERO_COPY
         self.folders = Folders(directory, settings.min_free_bytes)
-        self.syncer = Syncer(self._files, directory.journals, worker)
+        self.syncer = Syncer(self._files, self.folders.watch, directory.journals, worker)
 
     def open(self, log_dir: LogDir, info: SegmentInfo) -> Segment:
         with self.opening(log_dir, info) as (segment, work):

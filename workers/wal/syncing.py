@@ -21,7 +21,7 @@ from tailrace.workers.wal.files import NO_DESCRIPTOR, OpenFiles
 from tailrace.workers.wal.journal import JournalEntry, JournalFile
 from tailrace.workers.wal.recovery_point import OffsetPosition
 from tailrace.workers.wal.segment import MAX_GATHERED_BYTES, Segment
-from tailrace.workers.wal.watch import vanished
+from tailrace.workers.wal.watch import DirectoryWatch, vanished
 
 _DIRECT_SEGMENTS = 2
 _LARGE_BYTES = MAX_GATHERED_BYTES
@@ -37,7 +37,10 @@ class SyncFailedError(OSError):
 
 
 class Syncer:
-    def __init__(self, files: OpenFiles, journals: Path, worker: int) -> None:
+    def __init__(
+        self, files: OpenFiles, watch: DirectoryWatch, journals: Path, worker: int
+    ) -> None:
+        self._files, self._watch = files, watch
         self._new_journal = functools.partial(JournalFile, files, journals, worker)
         self._journal: JournalFile | None = None
         self._covered: set[Segment] = set()
@@ -144,9 +147,11 @@ class Syncer:
 
     def write_recovery_point(self, segment: Segment) -> None:
         segment.recorded = segment.durable if segment.is_copy else segment.synced
+        file = segment.recovery_point
         try:
-            if not segment.retired:
-                recovery_point.write(segment.recovery_point, segment.info, segment.recorded)
+            is_ours = self._files.descriptor_if_open(file) is not None or self._watch.in_place
+            if is_ours and not segment.retired:
+                recovery_point.write(file, segment.info, segment.recorded)
         except OSError as cause:
             _log.warning("the recovery point stays behind: %s", cause)
 
