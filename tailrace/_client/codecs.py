@@ -6,7 +6,6 @@ Nothing is added to the bytes, so any other client reads them.
 
 import dataclasses
 import functools
-import gc
 import math
 import re
 import sys
@@ -150,25 +149,24 @@ def _to_key(value: object) -> bytes:
     return str.encode(msgspec.json.decode(data)) if data.startswith(b'"') else data
 
 
-def _stored_attributes(kind: Any) -> list[str]:
+def _check_class(kind: type) -> None:
     """Refuse an attrs class that is made from a private attribute, which msgspec leaves out."""
-    if dataclasses.is_dataclass(kind):
-        return [each.name for each in dataclasses.fields(kind)]
-    attributes = getattr(kind, "__attrs_attrs__", ())
-    for each in attributes:
+    for each in getattr(kind, "__attrs_attrs__", ()):
         if each.init and each.name.startswith("_"):
             raise TypeError(
                 f"the private attribute {each.name} of {name_of(kind)} would not be stored; "
                 "rename it"
             )
-    return [each.name for each in attributes if not each.name.startswith("_")]
+
+
+def _public_attributes(value: Any) -> list[object]:
+    names = {*(each.name for each in value.__attrs_attrs__), *getattr(value, "__dict__", ())}
+    return [getattr(value, name, None) for name in names if not name.startswith("_")]
 
 
 @functools.lru_cache(_MAX_KNOWN_TYPES)
 def _parts_getter(kind: type) -> Callable[[Any], Iterable[object]]:
     """Return the function that lists what msgspec encodes of an object of that type."""
-    if kind is dict:
-        return gc.get_referents  # The values, and the keys too unless all of them are text.
     if issubclass(kind, dict):
         return dict.items
     if issubclass(kind, list | tuple | set | frozenset):
@@ -177,16 +175,23 @@ def _parts_getter(kind: type) -> Callable[[Any], Iterable[object]]:
         return msgspec.structs.astuple
     if _is_array_type(kind):
         return lambda array: [array.tolist()] if array.dtype.hasobject else []
-    names = _stored_attributes(kind)
-    return lambda value: [getattr(value, name, None) for name in names]
+    if dataclasses.is_dataclass(kind):
+        names = [each.name for each in dataclasses.fields(kind)]
+        return lambda value: [getattr(value, name, None) for name in names]
+    _check_class(kind)
+    return _public_attributes if hasattr(kind, "__attrs_attrs__") else lambda _: ()
 
 
-def _check_attributes(value: object) -> None:
+def _check_classes(value: object, *, in_keys: bool) -> None:
     """Look at each class in a value that msgspec has encoded, and that therefore has no cycle."""
-    found = [value]
+    found: list[Any] = [value]
     for each in found:
         kind: type = type(each)
-        if kind not in _SCALARS:
+        if kind in _SCALARS:
+            continue
+        if kind is dict:
+            found += (*each, *each.values()) if in_keys else each.values()
+        else:
             found += _parts_getter(kind)(each)
 
 
@@ -212,9 +217,9 @@ class FieldEncoder:
                 if data.partition(b"null")[1]:  # The cheapest search.
                     _check_finite(value)
                 if "attr" in sys.modules and data.rfind(b"{") > 0:  # It may have an inner object.
-                    _check_attributes(value)
+                    _check_classes(value, in_keys=False)
             elif encode is to_msgpack and "attr" in sys.modules:
-                _check_attributes(value)
+                _check_classes(value, in_keys=True)
         except RecursionError:
             raise self._refusal(value, "it contains itself, or nests too deep") from None
         except (TypeError, ValueError, OverflowError, BufferError, msgspec.EncodeError) as cause:
@@ -239,7 +244,7 @@ class FieldEncoder:
 
             encode = arrays.encode
         elif isinstance(self.codec, str):
-            _stored_attributes(kind)
+            _check_class(kind)
             encode = self._json if self.codec == "json" else to_msgpack
             if hasattr(kind, "__pydantic_serializer__"):  # msgspec would take it for a dataclass.
                 encode = functools.partial(_encode_model, encode)

@@ -77,7 +77,7 @@ def stored_type(kind: pa.DataType, depth: int = 0) -> pa.DataType:
         return _TEXT
     if isinstance(kind, pa.BaseExtensionType):
         if kind.extension_name == "pandas.period":
-            raise TypeError("a period would lose its unit; use to_timestamp(), or cast it to text")
+            raise TypeError("a period in a record would lose its unit; use a timestamp, or text")
         return stored_type(kind.storage_type, depth)
     if types.is_dictionary(kind):
         return stored_type(kind.value_type, depth)

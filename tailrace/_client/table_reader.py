@@ -165,8 +165,9 @@ class TableReader:
     def finish(self) -> pa.Table:
         if self._schema is not None:
             table = pa.Table.from_batches(self._typed, self._typed_rows.schema)
-            if len(table) and all(each.null_count == len(table) for each in table.columns):
-                _log.warning("no value has any of the schema's fields %s", table.column_names)
+            empty = [name for name in table.column_names if table[name].null_count == len(table)]
+            if empty and len(table):
+                _log.warning("no value has any of the schema's fields %s", empty)
             if self._tombstones:
                 _log.warning("read_table has no row for %s tombstones", self._tombstones)
             for asked, given in zip(self._schema, table.schema, strict=True):

@@ -17,6 +17,7 @@ from tailrace._protocol.errors import InvalidArgumentError, InvalidRecordError
 from tailrace._protocol.limits import MIB
 
 _CHUNK_ROWS, _CHUNK_BYTES = 16_384, 2 * MIB
+_MAX_WARNED_TABLES = 100
 _IN_MEMORY = ("pandas", "polars", "pyarrow")
 _UNNAMED_INDEX = re.compile(r"__index_level_\d+__")
 _log = logging.getLogger("tailrace")
@@ -104,30 +105,54 @@ def _prepared(table: Any) -> object:
         for name in (name for name, kind in table.schema.items() if str(kind) == "Object"):
             raise ValueError(f"column {name!r} holds Python objects; cast it to text")
     elif "pandas" in library:
-        index = table.index
-        # Unnamed integers only number the rows. Arrow leaves out a level that repeats a column.
-        names = [
-            f"level_{n}"
-            if name is None and index.get_level_values(n).dtype.kind not in "iu"
-            else name
-            for n, name in enumerate(index.names)
-        ]
-        frame = table.rename_axis(["index"] if names == ["level_0"] else names)
-        for n, name in enumerate(frame.index.names):
-            level = index.get_level_values(n)
-            if name is None and not np.array_equal(level, np.arange(len(level))):
-                _warn_of_row_numbers()
-            elif name in frame.columns and not level.equals(frame.set_index(name).index):
-                raise ValueError(f"its index differs from its column {name!r}; rename one of them")
-        return pa.Table.from_pandas(frame, preserve_index=True)
+        made = pa.Table.from_pandas(table.rename_axis(_index_names(table)), preserve_index=True)
+        for (name, column), array in zip(table.items(), made.columns, strict=False):
+            if column.dtype == object and _was_coerced(column, array):
+                raise InvalidRecordError(
+                    f"column {name!r} has values that would change as {array.type}; "
+                    "give it one type, as with pd.to_datetime"
+                )
+        return made
     return table
 
 
-@functools.cache
-def _warn_of_row_numbers() -> None:
+def _was_coerced(column: Any, array: pa.ChunkedArray) -> bool:
+    """Arrow takes a time for a date, a naive time for one in UTC, and text for bytes."""
+    is_suspect = pa.types.is_temporal(array.type) or table_cells.is_binary(array.type)
+    return is_suspect and bool(column.dropna().tolist() != array.drop_null().to_pylist())
+
+
+def _index_names(frame: Any) -> list[object]:
+    """Name the levels to keep. Arrow leaves out the others, and any that a column has named."""
+    names = list(frame.index.names)
+    index = frame.index.set_names([None] * len(names))  # Or a number could be taken for a name.
+    for n, name in enumerate(names):
+        level = index.get_level_values(n)
+        if name is None and level.dtype.kind in "iu":
+            if not np.array_equal(level, np.arange(len(level))):
+                _warn_of_row_numbers(str(list(frame.columns)))
+            continue
+        if name is None:
+            names[n] = name = f"level_{n}" if names[1:] else "index"
+        if name in list(frame.columns) and not _has_same_values(level, frame[name]):
+            raise InvalidRecordError(
+                f"the table's index differs from its column {name!r}; rename one of them"
+            )
+    return names
+
+
+def _has_same_values(level: Any, column: Any) -> bool:
+    """Compare as Python does, so that the kinds of integer and of missing value do not count."""
+    one, other = (each.astype(object).to_numpy(na_value=None) for each in (level, column))
+    return np.array_equal(one, other)
+
+
+@functools.lru_cache(_MAX_WARNED_TABLES)
+def _warn_of_row_numbers(columns: str) -> None:
     _log.warning(
-        "send_table takes an unnamed index of integers for row numbers, and leaves it out; "
-        "use rename_axis('id') to keep it, or reset_index(drop=True) to drop it"
+        "send_table leaves out the unnamed integer index of the table with columns %.200s; "
+        "use rename_axis('id') to keep it, or reset_index(drop=True) to drop it",
+        columns,
     )
 
 

@@ -21,6 +21,7 @@ from tailrace._client import table_writer
 from tests.support import produce, records, values
 
 NANOSECONDS = 1_900_000_000_123_456_789
+NOON = datetime.datetime(2030, 1, 1, 12)
 EVENT = pa.struct([("at", pa.timestamp("ns", "UTC")), ("tags", pa.list_(pa.binary()))])
 TABLE = pa.table(
     {
@@ -124,10 +125,14 @@ def test_pandas_polars_and_duckdb_tables_are_read_as_objects_too(url, topic):
         (pd.DataFrame({"x": pd.period_range("2030-01", periods=1, freq="M")}), "lose its unit"),
         (pd.DataFrame({"x": [1]}, pd.Index([2], name="x")), "index differs from its column 'x'"),
         (pd.DataFrame({"index": [1]}, ["a"]), "index differs from its column 'index'"),
+        (pd.DataFrame({"x": [NOON.date(), NOON]}), "'x' has values that would change as date32"),
+        (pd.DataFrame({"x": [NOON, NOON.replace(tzinfo=datetime.UTC)]}), "would change"),
+        (pd.DataFrame({"x": [pd.Timestamp(NANOSECONDS)]}, dtype=object), "would change"),
+        (pd.DataFrame({"x": ["a", b"b"]}), "would change as binary"),
         (pd.Series([1]), "to_frame"),
         ([{"x": 1}], "not list; "),
     ],
-    ids=range(12),
+    ids=range(16),
 )
 def test_a_table_that_cannot_be_encoded_stores_nothing(url, admin, topic, table, words):
     admin.create_topic(topic)
@@ -227,6 +232,19 @@ def test_a_pandas_index_is_kept_unless_it_only_numbers_the_rows(url, topic):
     assert values(url, topic, value_type=dict) == [first, first, {"id": 102, "x": 6}, last]
 
 
+@pytest.mark.filterwarnings("ignore:The DataFrame has non-str index name")
+def test_an_index_that_repeats_a_column_is_no_conflict(url, topic):
+    frame = pd.DataFrame({"id": [101, None], "x": [5, 6]})
+    repeating = frame.set_index("id", drop=False)
+    for each in (
+        repeating.convert_dtypes(),
+        repeating.convert_dtypes(dtype_backend="pyarrow"),
+        frame.groupby("id", dropna=False).agg({"id": ["count"], "x": ["sum"]}),
+        frame.set_axis([0, 1], axis=1).assign(y=1).set_index([1, 0]),
+    ):
+        assert send(url, topic, each).count == 2
+
+
 def test_the_sender_is_told_once_of_an_index_that_may_be_more_than_row_numbers(url, topic, caplog):
     table_writer._warn_of_row_numbers.cache_clear()
     send(url, topic, pd.DataFrame({"cents": [5, 6]}))
@@ -234,6 +252,22 @@ def test_the_sender_is_told_once_of_an_index_that_may_be_more_than_row_numbers(u
     for _ in range(2):
         send(url, topic, pd.DataFrame({"cents": {1001: 5, 1007: 6}}))
     assert caplog.text.count("rename_axis") == 1
+    send(url, topic, pd.DataFrame({"sales": {2029: 5}}))
+    assert "columns ['sales']" in caplog.text
+
+
+def test_a_column_of_objects_of_one_kind_is_sent(url, topic):
+    zones = [NOON.replace(tzinfo=datetime.timezone(datetime.timedelta(hours=n))) for n in (0, 9)]
+    cells = {"d": [NOON.date(), math.nan], "t": [NOON.time(), None], "b": [b"x", pd.NA]}
+    send(url, topic, pd.DataFrame(cells | {"naive": [NOON, pd.NaT], "at": zones}, dtype=object))
+    nothing = dict.fromkeys([*cells, "naive"])
+    assert values(url, topic, value_type=dict)[1] == nothing | {"at": "2030-01-01T03:00:00.000000Z"}
+
+
+def test_the_reader_is_told_of_a_column_that_no_record_has(url, topic, caplog):
+    send(url, topic, frame := pd.DataFrame({"v": [1]}, ["label"]))
+    read(url, topic, pa.Schema.from_pandas(frame))
+    assert "fields ['__index_level_0__']" in caplog.text
 
 
 def test_an_ordered_categorical_does_not_come_back_in_a_wrong_order(url, topic, caplog):

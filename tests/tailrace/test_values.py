@@ -216,6 +216,11 @@ class Untracked(msgspec.Struct, gc=False, array_like=True):
     held: Any
 
 
+def undeclared(held):
+    (holder := attrs.make_class("Open", [], slots=False)()).held = held
+    return holder
+
+
 HOLDERS = {
     "dict": lambda held: {"a": 1, "b": held},
     "OrderedDict": lambda held: collections.OrderedDict(a=held),
@@ -223,6 +228,7 @@ HOLDERS = {
     "named tuple": collections.namedtuple("Pair", "held other", defaults=["{"]),
     "dataclass": Box,
     "attrs": Cached,
+    "undeclared": undeclared,
     "Struct": Untracked,
     "array": lambda held: [np.array([None, held], object)],
 }
