@@ -78,6 +78,11 @@ def _results(futures: Mapping[Any, Any]) -> dict[Any, Any]:
     return {key: future.result() for key, future in futures.items()}
 
 
+def _code_of(failure: CopyError) -> int | None:
+    cause = failure.__context__
+    return cause.args[0].code() if isinstance(cause, KafkaException) else None
+
+
 def _hex_of(uuid: Any) -> str:
     halves = uuid.get_most_significant_bits(), uuid.get_least_significant_bits()
     return struct.pack(">qq", *halves).hex()
@@ -232,8 +237,9 @@ class KafkaEnd(CopyEnd):
             given["max.message.bytes"] = str(min(max(int(size), MIB) + KIB, _INT32))
         try:
             self._create(name, partitions, given)
-        except CopyError:
-            if int(given.get("max.message.bytes", 0)) <= MAX_RECORD_BYTES:
+        except CopyError as failure:
+            is_large = int(given.get("max.message.bytes", 0)) > MAX_RECORD_BYTES
+            if not (is_large and _code_of(failure) == KafkaError.INVALID_CONFIG):
                 raise
             # Kafka takes any limit, but Tailrace's gateway takes none above this.
             self._create(name, partitions, given | {"max.message.bytes": str(MAX_RECORD_BYTES)})

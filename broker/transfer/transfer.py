@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from itertools import chain
 from operator import itemgetter
 
+from tailrace._protocol.errors import TailraceError
 from tailrace._protocol.limits import MIB
 from tailrace.broker.transfer.ends import (
     NAME,
@@ -312,7 +313,7 @@ class Transfer:
     def _report_queues(self, *, is_last: bool) -> None:
         try:
             queues = self.source.queues()
-        except CopyError as failure:  # One broker that is down fails the listing, but not the copy.
+        except TailraceError as failure:  # A broker that is down fails the listing, not the copy.
             self.has_failed |= is_last and self.with_groups
             self._say_once(f"Warning: queues are not copied, and could not be listed: {failure}")
             return

@@ -62,11 +62,10 @@ def _lines_of(body: bytes) -> list[RecordLine]:
     body = body.removeprefix(codecs.BOM_UTF8)
     with contextlib.suppress(msgspec.DecodeError, UnicodeError, RecursionError):
         lines = _decode_lines(body)
-        kept = [line for line in lines if not (line.aborted or line.undecided)]
-        for number, record in enumerate(lines if len(kept) < len(lines) else (), 1):
+        for number, record in enumerate(lines, 1):
             if record.undecided:
                 raise InvalidRecordError(f"nothing is stored, since record {number} {UNDECIDED}")
-        return kept
+        return [line for line in lines if not line.aborted]
     try:
         refuse_wide_text(body)
     except ValueError as cause:
