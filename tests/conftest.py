@@ -25,7 +25,8 @@ _numbers = itertools.count()
 
 # A background job ignores Ctrl-C, and under nohup a hang-up. So would the commands under test.
 signal.signal(signal.SIGINT, signal.default_int_handler)
-signal.signal(signal.SIGHUP, signal.SIG_DFL)
+if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN:
+    signal.signal(signal.SIGHUP, lambda *_: None)  # Unlike SIG_IGN, a handler is not inherited.
 
 
 def pytest_addoption(parser):

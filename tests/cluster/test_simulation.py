@@ -660,6 +660,7 @@ def simulate(seed, monkeypatch, story=Run.main):
 FIRST, SEEDS = int(os.environ.get("FIRST_SEED", 0)), int(os.environ.get("SEEDS", 15))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_no_fault_loses_a_record_silently_or_stalls_the_log_for_good(monkeypatch, caplog):
     caplog.set_level("CRITICAL")
