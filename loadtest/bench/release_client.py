@@ -36,7 +36,7 @@ def _main(count: int) -> None:
         return seen
 
     with (
-        tailrace.EmbeddedBroker(workers=1, pin_workers=False) as broker,
+        tailrace.EmbeddedBroker(workers=1) as broker,
         tailrace.Producer(broker.url) as producer,
     ):
         readable, sent = send_many("read"), 0
