@@ -20,7 +20,7 @@ cluster-demo: .venv/dev
 	$(BIN)/python -m loadtest.cluster_demo
 
 test:
-	$(MAKE) --no-print-directory --jobs 2 lint kernels
+	$(MAKE) --no-print-directory --jobs 2 lint .venv/collected
 	$(PYTEST) -m "not slow" $(ARGS)
 
 # These spend much of their time waiting for leases and time-outs.
@@ -42,6 +42,11 @@ test-all: test test-slow test-paths
 # Compile the kernels once, for all the tests.
 kernels: .venv/dev
 	$(BIN)/python -c 'import tailrace.workers.worker, tailrace._protocol.records.objects, tailrace._protocol.records.gather'
+
+# Compile what the tests import once, or each of their processes would.
+.venv/collected: .venv/dev | kernels
+	$(BIN)/pytest --collect-only -qq --no-header >$@.log || { cat $@.log; false; }
+	mv $@.log $@
 
 lint: .venv/dev
 	$(BIN)/ruff check

@@ -1,3 +1,4 @@
+import gc
 import itertools
 import os
 import signal
@@ -36,6 +37,17 @@ def pytest_addoption(parser):
         default="socket",
         help="the path of the clients that run in the tests' own process, unless they choose one",
     )
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What the tests import stays to the end, so the garbage collector need not search it."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_collection_modifyitems(items):

@@ -35,6 +35,7 @@ def test_the_json_record_can_be_produced(url, topic):
     assert [(r.value, r.headers) for r in records(url, topic)] == [(b"\xff\0", [("h", b"1")])]
 
 
+@pytest.mark.slow
 def test_prometheus_takes_its_config(tmp_path, need):
     (tmp_path / "alerts.yml").symlink_to(ROOT / "deploy/alerts.yml")
     (tmp_path / "config.yml").write_text(*blocks("monitoring.md", "yaml"))

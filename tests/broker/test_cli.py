@@ -46,6 +46,7 @@ def on_a_terminal(url, *arguments):
     return shown
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["zero-copy-wal", "file"])
 def test_a_log_file_piped_in_comes_back_byte_for_byte_after_sigkill(serve, mode):
     content, options = (

@@ -14,6 +14,7 @@ from tailrace.tuning.trials import MiscountError
 from tests.support import Raw, info, produce, stopped, values, wait_until
 
 
+@pytest.mark.slow
 def test_a_thousand_real_clients_are_served(tailrace_broker):
     resource.setrlimit(resource.RLIMIT_NOFILE, [resource.getrlimit(resource.RLIMIT_NOFILE)[1]] * 2)
     url, router = tailrace_broker.url, psutil.Process(info(tailrace_broker.url).router_pid)
@@ -33,6 +34,7 @@ def test_a_thousand_real_clients_are_served(tailrace_broker):
     assert [int(stored[offset]) for offset in offsets] == list(range(len(stored)))
 
 
+@pytest.mark.slow
 def test_a_flood_is_refused_in_bounded_memory_and_a_light_client_keeps_its_place(tailrace_broker):
     url = tailrace_broker.url
     with tailrace.Admin(url) as admin:

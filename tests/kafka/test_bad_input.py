@@ -85,6 +85,7 @@ def test_frames_are_whole_however_their_bytes_arrive(sizes, dice):
     assert not framer.midway
 
 
+@pytest.mark.slow
 def test_damaged_requests_bring_down_no_process(serve):
     served, dice = serve("--workers", 1, "--set", "kafka_listen=127.0.0.1:0"), random.Random(2)
     produce(served.url, "fuzzed", [b"x"])
@@ -151,6 +152,7 @@ def test_the_listener_notices_dead_hosts():
             assert accepted.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
 
 
+@pytest.mark.slow
 def test_clients_that_never_read_or_stop_in_a_frame_cost_bounded_memory(tailrace_broker):
     broker = tailrace_broker
     produce(broker.url, "t", [bytes(8 * 10**6)])

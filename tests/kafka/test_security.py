@@ -110,6 +110,7 @@ def secured(tmp_path_factory):
     assert not any(made.password(name) in made.served.log for name in RIGHTS)
 
 
+@pytest.mark.slow
 def test_each_client_logs_in_by_each_mechanism_over_tls(secured, all_clients):
     def scenario(name):
         for mechanism in MECHANISMS:

@@ -92,8 +92,13 @@ def check(log, number, committed, compacts):
     assert state(found) == state(expected)
 
 
+SEEDS = int(os.environ.get("SEEDS", 4))
+
+
 @pytest.mark.parametrize("policy", ["delete", "compact"])
-@pytest.mark.parametrize("seed", range(int(os.environ.get("SEEDS", 4))))
+@pytest.mark.parametrize(
+    "seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, SEEDS))]
+)
 def test_the_broker_and_any_restore_of_it_equal_a_model(tmp_path, monkeypatch, policy, seed):
     monkeypatch.setattr(durable, "sync_folder", lambda _: None)
     dice, bucket, compacts = random.Random(seed), tmp_path / "bucket", policy == "compact"

@@ -173,10 +173,10 @@ class Machine(RuleBasedStateMachine):
 @pytest.mark.parametrize(
     ("mode", "policy"),
     [
-        ("zero-copy-wal", "compact"),
+        pytest.param("zero-copy-wal", "compact", marks=pytest.mark.slow),
         ("zero-copy-wal", "delete"),
         ("file", "compact,delete"),
-        ("file", "ephemeral"),
+        pytest.param("file", "ephemeral", marks=pytest.mark.slow),
     ],
 )
 def test_a_partition_behaves_as_its_model(mode, policy):
