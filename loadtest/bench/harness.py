@@ -1,6 +1,8 @@
 """Runs contestants in turn, and reports medians and ratios."""
 
+import ctypes
 import mmap
+import os
 import statistics
 import tempfile
 import time
@@ -18,6 +20,7 @@ ROUTER, GATEWAY, WORKER = "tailrace.broker.router", "tailrace.broker.kafka", "ta
 SMOKE_SCALE = 0.005
 """The scale at which the tests run each suite, to see that it works. Its figures mean nothing."""
 
+_LIBC = ctypes.CDLL(None)
 _Size = TypeVar("_Size", int, float)
 Sample = tuple[str, float]
 Round = Callable[[float], Iterator[Sample]]
@@ -126,13 +129,13 @@ def cpu_seconds_during(work: Callable[[], object], pid: int, *modules: str) -> l
 
 
 def cpu_seconds(processes: Iterable[psutil.Process]) -> float:
-    """Return the CPU time of the live threads. schedstat has nanoseconds, and psutil only ticks."""
-    total = 0
+    """Return the CPU time, with that of threads that have ended. psutil has only ticks."""
+    total, clock = 0.0, ctypes.c_int()
     for process in processes:
-        for thread in process.threads():
-            with open(f"/proc/{process.pid}/task/{thread.id}/schedstat", "rb") as counters:
-                total += int(counters.read().split()[0])
-    return total / 1e9
+        if failure := _LIBC.clock_getcpuclockid(process.pid, ctypes.byref(clock)):
+            raise OSError(failure, os.strerror(failure))
+        total += time.clock_gettime(clock.value)
+    return total
 
 
 def run(suite: Suite, rounds: int, scale: float) -> Iterator[Result]:

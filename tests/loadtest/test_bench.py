@@ -5,7 +5,10 @@ import contextlib
 import math
 import os
 import re
+import time
+from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 
 import tailrace
@@ -124,6 +127,17 @@ def test_a_row_is_judged_by_the_ratio_of_medians():
         ["2.00", "≥ 2: met"],
         ["2.00", "≥ 2.1: MISSED"],
     ]
+
+
+def test_the_cpu_time_of_a_thread_that_has_ended_still_counts():
+    def spin():
+        while time.thread_time() < 0.05:
+            pass
+
+    before = harness.cpu_seconds([psutil.Process()])
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(spin)
+    assert harness.cpu_seconds([psutil.Process()]) - before >= 0.05
 
 
 def test_the_chart_shows_a_shorter_time_as_a_win(tmp_path):
