@@ -40,6 +40,10 @@ class ReentryError(InvalidArgumentError):
     """A signal handler or a finalizer has called the client in the middle of one of its steps."""
 
 
+def _is_orderly(error: BaseException) -> bool:
+    return isinstance(error, TailraceError) and not isinstance(error, ReentryError)
+
+
 class Finished(Struct, Generic[Result]):
     result: Result
 
@@ -99,11 +103,13 @@ class Driver(ABC):
                 raise session.closed_error()
             self._state = StepState.BETWEEN
         except BaseException as error:
-            is_orderly = isinstance(error, TailraceError) and not isinstance(error, ReentryError)
-            if is_orderly and before is StepState.BETWEEN and not self._sockets.pumping:
-                self._state = StepState.BETWEEN
-            else:
-                self._state = StepState.INTERRUPTED
+            after = StepState.INTERRUPTED
+            try:
+                if _is_orderly(error) and not self._sockets.pumping:
+                    after = before
+            finally:  # A signal handler may raise here too.
+                self._state = after
+            if after is StepState.INTERRUPTED:
                 self.nudge()
             if was_closed or not session.closed:
                 raise

@@ -40,10 +40,16 @@ def interrupt():
     raise Interrupt
 
 
-@contextlib.contextmanager
 def signalled(dice, handler, odds=0.5):
-    """Perhaps raise a signal inside the client, at one of the points where Python handles them."""
-    left = itertools.count(int(2 ** dice.uniform(0, 9)), -1)
+    """Perhaps raise a signal inside the client."""
+    point = int(2 ** dice.uniform(0, 9))
+    return signalled_at(point, handler) if dice.random() < odds else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def signalled_at(point, handler):
+    """Raise a signal inside the client, at the nth of the points where Python handles them."""
+    left = itertools.count(point, -1)
 
     def profile(frame, event, _):
         is_ours = frame.f_code.co_filename.startswith(CLIENT_FOLDER)
@@ -55,7 +61,7 @@ def signalled(dice, handler, odds=0.5):
             signal.raise_signal(signal.SIGUSR1)
 
     signal.signal(signal.SIGUSR1, lambda *_: handler())
-    sys.setprofile(profile if dice.random() < odds else None)
+    sys.setprofile(profile)
     try:
         yield
     finally:
@@ -412,6 +418,27 @@ async def aio_pipeline_model(url, topic, dice):
                 if await cancelled_at_random(dice, step()):
                     break
     check_copied_once(url, topic, reading)
+
+
+def interrupt_each_point_of_failing_calls(url, topic):
+    """Seeds seldom hit the few points at which a call is on its way out with an error."""
+    strict_topic(url, topic)
+    producer = tailrace.Producer(url)
+    refused = producer.send(topic, b"has no key")
+    with tailrace.Consumer(url, topic) as consumer, tailrace.Admin(url) as admin:
+        for fail, use in (
+            (refused.result, lambda: producer.send(topic, b"", key="k").result()),
+            (lambda: consumer.seek(topic, 0, 10**9), consumer.lag),
+            (lambda: admin.describe_topic("missing"), admin.list_topics),
+        ):
+            for point in range(300):
+                with contextlib.suppress(Interrupt, tailrace.TailraceError):
+                    with signalled_at(point, interrupt):
+                        fail()
+                    raise AssertionError("the call has not failed")
+                use()
+    producer.close()
+    print(len(records(url, topic)), counts["signals"])
 
 
 MODELS = {

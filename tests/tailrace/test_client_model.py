@@ -24,3 +24,13 @@ def test_no_mishap_makes_a_client_break_its_promise(url, model):
     code = "import sys; from tests.tailrace.client_model import main; main(*sys.argv[1:])"
     met = python(code, url, model, 0, SEEDS, cwd=ROOT).splitlines()
     assert MISHAPS[model] <= set(met)
+
+
+def test_a_client_stays_usable_if_it_is_interrupted_while_it_raises(url, topic):
+    code = (
+        "import sys; from tests.tailrace import client_model;"
+        "client_model.interrupt_each_point_of_failing_calls(*sys.argv[1:])"
+    )
+    stored, signals = map(int, python(code, url, topic, cwd=ROOT).split())
+    assert stored == 300
+    assert signals > 100
