@@ -25,7 +25,7 @@ _MEMBERS = 1024
 partition's limit on members is never reached."""
 _WATCH_MS = 1000
 _SETTLED_AT_ONCE = 64
-_ID = re.compile(r"\d{1,19}(?:\.\d{1,19}){6}", re.ASCII)
+_ID = re.compile(r"\d{1,19}(?:\.\d{1,19}){7}", re.ASCII)
 
 
 class TakenRecord(Record, array_like=True):
@@ -46,6 +46,7 @@ class JobId(NamedTuple):
     offset: int
     attempt: int
     """For a gap, this is its last offset, and `max_attempts` is 0."""
+    epoch: int = 0
 
     def __str__(self) -> str:
         return ".".join(map(str, self))
@@ -148,7 +149,9 @@ class JobSource:
             if lease.queue_id != queue.id:
                 raise errors.LeaseLostError(f"job {lease} is of another queue, or of a deleted one")
             blank = wire.SettlePart(topic, lease.partition, first.topic_id)
-            add(by_holder[lease[1:4]].setdefault(lease.partition, blank), lease)
+            add(part := by_holder[lease[1:4]].setdefault(lease.partition, blank), lease)
+            earliest = min(lease.epoch, part.other_epochs.get(lease.offset, lease.epoch))
+            part.other_epochs[lease.offset] = earliest
 
         async def send(
             holder: tuple[int, ...],
@@ -188,8 +191,9 @@ def _leases(
             raise errors.BrokerUnavailableError(
                 "some jobs were damaged on their way; they come again"
             )
+        shared = *holder, member.max_attempts, part.partition
         found += (
-            (JobId(*holder, member.max_attempts, job.partition, job.offset, job.attempt), job)
+            (JobId(*shared, job.offset, job.attempt, part.epoch), job)
             for job in _decode_rows(payload)
         )
     return found

@@ -86,13 +86,15 @@ class _JobEnlistment(Enlistment):
 
     def offsets(self) -> wire.Settle:
         self._core.session.check_open()
-        routes, topic, acks = self._core.routes, self._core.options.topic, defaultdict(list)
+        routes, topic = self._core.routes, self._core.options.topic
+        epochs = defaultdict[int, dict[int, int]](dict)
         for job in self._jobs:
             if isinstance(job._outcome, TailraceError):
                 raise copy_of(job._outcome)
-            acks[job.partition].append(job.offset)
+            epochs[job.partition][job.offset] = job._epoch
         parts = [
-            wire.SettlePart(topic, n, routes.topic_id, sorted(each)) for n, each in acks.items()
+            wire.SettlePart(topic, n, routes.topic_id, sorted(each), other_epochs=each)
+            for n, each in epochs.items()
         ]
         return wire.Settle(parts, routes.member)
 

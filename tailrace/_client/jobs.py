@@ -98,6 +98,7 @@ class BaseJob(Record[V, K], gc=True, eq=False):
     """Counts from 1."""
     _core: Any = None
     _taken_at: float = 0.0
+    _epoch: int = 0
     _verdict: Any = None
     _outcome: Any = None
     """True once the verdict is durable, or else the error that says why it never will be."""

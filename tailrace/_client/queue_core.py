@@ -39,6 +39,7 @@ _ABSENCE_LOG_SECONDS = 60.0
 class _Arrived(NamedTuple):
     partition: PartitionJobs
     jobs: list[AnyJob]
+    epoch: int
     sent_at: float
     is_suspect: bool
 
@@ -119,13 +120,13 @@ class QueueCore(Core):
     def _hand_out(self, most: int, into: list[AnyJob]) -> bool:
         now, inbox = self.session.clock(), self._inbox
         while inbox and len(into) < most:
-            partition, jobs, sent_at, is_suspect = inbox[0]
+            partition, jobs, epoch, sent_at, is_suspect = inbox[0]
             if now - sent_at > self.options.lease_ms / 1000:  # As after a pause of this process.
                 self._settlements.report(partition)
                 jobs.clear()
             elif some := jobs[: most - len(into)]:
                 for job in some:
-                    job._core = self
+                    job._core, job._epoch = self, epoch
                 into += some
                 del jobs[: len(some)]
                 self._suspect = some[0] if is_suspect else self._suspect
@@ -208,9 +209,8 @@ class QueueCore(Core):
                 )
                 return
             partition = routes.partition(part.partition, owner)
-            self._inbox.append(
-                _Arrived(partition, jobs := self._decode(payload), sent_at, reply.suspect)
-            )
+            jobs, partition.epoch = self._decode(payload), max(partition.epoch, part.epoch)
+            self._inbox.append(_Arrived(partition, jobs, part.epoch, sent_at, reply.suspect))
             self._settlements.use(partition, sent_at)
             count += len(jobs)
         for gap in reply.gaps:

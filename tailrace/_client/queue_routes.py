@@ -48,6 +48,8 @@ class PartitionJobs:
     """The jobs that were handed out, until their verdicts are durable."""
     unsent: list[tuple[BaseJob[Any, Any], Any]] = field(default_factory=list)
     """Some of those, each with its verdict."""
+    epoch: int = 0
+    """The latest epoch that jobs have come with."""
     gaps: list[tuple[int, int]] = field(default_factory=list)
     repeat: bool = False
     must_renew: bool = False

@@ -168,6 +168,9 @@ class Settlements:
                 part.renewed.append(offset)
             elif reports:
                 part.overdue.append(offset)
+        part.epoch = epoch = partition.epoch
+        part.other_epochs = {job.offset: job._epoch for job in renewed if job._epoch != epoch}
+        part.other_epochs |= {job.offset: job._epoch for job, _ in decided if job._epoch != epoch}
         return _SentPart(partition, part, decided, renewed)
 
     def leaving(self, owner: QueueOwner) -> wire.Settle | None:
@@ -288,5 +291,5 @@ def _lost(job: AnyJob) -> LeaseLostError:
     return LeaseLostError(
         f"the job at offset {job.offset} of partition {job.partition} of topic {job.topic!r} is "
         "not this worker's any more: its lease ran out, or its connection broke, and another "
-        "worker has taken it"
+        "worker has taken it; or the log has lost its record, as in a restore"
     )

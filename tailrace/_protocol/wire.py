@@ -584,6 +584,8 @@ class TakenPart(Struct, array_like=True):
     partition: int
     checksum: int
     """The CRC-32 of the payload."""
+    epoch: int = 0
+    """The log's epoch at the last of these jobs."""
 
 
 class Taken(Reply, tag="taken", omit_defaults=True):
@@ -626,6 +628,13 @@ class SettlePart(Part, omit_defaults=True):
     """Some of this was sent before, so a job that is settled already does not count as lost."""
     complete: bool = False
     """The member has no job but those that are listed. Any other is released."""
+    epoch: Natural = 0
+    """The epoch that the jobs were taken with, or 0. A job is lost if the log has forked below it
+    since, as in a restore, because its offset may be another record's now."""
+    other_epochs: Annotated[
+        dict[Natural, Natural], Meta(max_length=2 * limits.MAX_JOBS_IN_FLIGHT)
+    ] = {}
+    """The jobs that were taken with another epoch, by offset."""
 
 
 class Settle(Request, tag="settle", omit_defaults=True):

@@ -14,7 +14,7 @@ from tailrace._tools import Target
 from tailrace.broker.backup.copier import Copier
 from tailrace.broker.backup.inventory import BackupDirectory
 from tailrace.broker.backup.source import BackupSource
-from tests.support import records, values
+from tests.support import produce, records, values
 
 PARTITIONS = 3
 
@@ -41,6 +41,19 @@ def opened(folder, **settings):
     shutil.copytree(folder, copy := folder.with_name(f"opened-{random.getrandbits(32)}"))
     with tailrace.EmbeddedBroker(copy, workers=1, **settings) as broker:
         yield broker.url
+
+
+@contextlib.contextmanager
+def restoring_afterwards(broker, folder, topic, new_values):
+    """Undo the block by a restore. The broker's clients find it back with those values added."""
+    back_up(broker.url, folder)
+    yield
+    broker._stop()
+    with tailrace.EmbeddedBroker(folder, workers=1) as restored:
+        produce(restored.url, topic, new_values)
+    shutil.rmtree(broker.data_directory)
+    folder.rename(broker.data_directory)
+    broker._start()
 
 
 def whole(url, topic, **options):

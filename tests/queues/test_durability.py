@@ -7,7 +7,7 @@ import pytest
 
 import tailrace
 from loadtest.bench.harness import WORKER, broker_processes
-from tests.backup.support import back_up, opened
+from tests.backup.support import back_up, opened, restoring_afterwards
 from tests.cluster.conftest import make_cluster  # noqa: F401
 from tests.cluster.support import create
 from tests.cluster.test_recovery import kill_all, replace_etcd, start_all
@@ -183,6 +183,31 @@ def test_a_backup_has_every_state(url, topic, tmp_path):
     back_up(url, tmp_path / "backup")
     with opened(tmp_path / "backup") as restored:
         check_each_state(restored, topic)
+
+
+@pytest.mark.parametrize("way", ["ack", "reject", "transaction"])
+def test_a_job_from_before_a_restore_does_not_settle_the_new_record_at_its_offset(
+    broker, url, topic, tmp_path, open_queue, way
+):
+    produce(url, topic, [b"in the backup"])
+    queue = open_queue(timeout=60, lease=120)
+    kept = take_one(queue)
+    with restoring_afterwards(broker, tmp_path / "backup", topic, [b"new"]):
+        produce(url, topic, [b"lost"])
+        lost = take_one(queue)
+    with (
+        tailrace.Producer(url, transactional_id="p") as producer,
+        pytest.raises(tailrace.LeaseLostError),
+    ):
+        if way == "transaction":
+            with producer.transaction(lost):
+                producer.send("output", b"")
+        else:
+            getattr(lost, way)()
+    kept.ack()
+    new = take_one(queue)
+    assert (new.offset, new.value, new.attempt) == (lost.offset, b"new", 1)
+    new.ack()
 
 
 def test_jobs_are_read_from_the_bucket_and_a_restore_has_every_state(local):  # noqa: F811

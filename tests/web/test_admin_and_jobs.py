@@ -7,7 +7,7 @@ import tailrace
 from tailrace._protocol.wire import QueueInfo
 from tailrace._tools import Target
 from tailrace.broker.web.reading import Access
-from tailrace.broker.web.taking import JobSource
+from tailrace.broker.web.taking import JobId, JobSource
 from tests.support import produce, values, wait_until
 
 
@@ -88,7 +88,7 @@ def test_errors_are_json_with_the_brokers_codes(api, admin, topic):
         (400, "invalid_argument"): ("POST", "/v1/topics", b"[" * 100_000),
         (413, "record_too_large"): ("POST", f"/v1/topics/{topic}/records", bytes(5000)),
         (404, "unknown_partition"): ("POST", f"/v1/topics/{topic}/records?partition=3", b"x"),
-        (404, "unknown_queue"): ("POST", f"/v1/queues/{topic}/g/ack", {"ids": ["1.1.100.1.0.0.1"]}),
+        (404, "unknown_queue"): ("POST", f"/v1/queues/{topic}/g/ack", {"ids": ["1.1.100.1.0.0.1.0"]}),
         (404, "not_found"): ("GET", "/static/../app.py"),
         (405, "method_not_allowed"): ("PUT", "/v1/topics"),
     }.items():
@@ -109,6 +109,15 @@ def test_a_job_whose_lease_runs_out_goes_to_another_worker(api, url, topic):
     for _ in range(2):  # A client may repeat an ack whose answer it has missed.
         api("POST", f"{queue}/ack", ids(second))
     assert api("POST", f"{queue}/take")["jobs"] == []
+
+
+def test_an_id_from_a_history_that_the_log_has_lost_settles_nothing(api, url, topic):
+    queue = f"/v1/queues/{topic}/g"
+    produce(url, topic, ["a"])
+    (job,) = api("POST", f"{queue}/take")["jobs"]
+    lost = JobId.parse(job["id"])._replace(epoch=1)
+    assert api.refusal("POST", f"{queue}/ack", {"ids": [str(lost)]}) == (409, "lease_lost")
+    api("POST", f"{queue}/renew", ids([job]))
 
 
 def test_takes_on_other_terms_never_share_a_member():

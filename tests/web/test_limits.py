@@ -230,7 +230,7 @@ def test_what_passes_a_limit_on_size_or_number_is_refused(start, admin, url, top
     assert api.refusal("POST", "/v1/topics", None, {"content-length": 4 * MIB + 1}) == too_large
     assert api("POST", f"{queue}/take", b"{}".ljust(4 * MIB))["jobs"] == []
     assert api.refusal("POST", f"{queue}/take", {"timeout": 60.1}) == invalid
-    assert api.refusal("POST", f"{queue}/ack", {"ids": ["1.1.100.1.0.0.1"] * 10_001}) == invalid
+    assert api.refusal("POST", f"{queue}/ack", {"ids": ["1.1.100.1.0.0.1.0"] * 10_001}) == invalid
     assert api.refusal("GET", f"{path}?limit=10001") == invalid
     assert api.refusal("GET", f"{path}?last=10001") == invalid
     assert (api.values(topic, "limit=10000"), values(url, topic)) == ([], [])

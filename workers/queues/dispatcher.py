@@ -190,6 +190,6 @@ def _send(taker: Taker) -> None:
         return
     for number, rows in taker.rows.items():
         payload = b"".join([_ARRAY_HEADER.pack(ARRAY32, len(taker.offsets[number])), *rows])
-        reply.parts.append(wire.TakenPart(number, zlib.crc32(payload)))
+        reply.parts.append(wire.TakenPart(number, zlib.crc32(payload), taker.epochs[number]))
         payloads.append(memoryview(payload))
     taker.requester.send(taker.serial, reply, payloads)

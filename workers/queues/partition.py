@@ -14,6 +14,7 @@ from tailrace._protocol import wire
 from tailrace._protocol.errors import (
     BrokerUnavailableError,
     InvalidArgumentError,
+    LeaseLostError,
     LimitExceededError,
     RecordTooLargeError,
     TailraceError,
@@ -28,6 +29,7 @@ from tailrace.workers.partitions import epochs
 from tailrace.workers.partitions.base import OnVisible, Partition, Read
 from tailrace.workers.queues.chunks import ChunkCache, JobChunk, runs_of
 from tailrace.workers.queues.dead_letters import DeadLetters, Letter, read_known
+from tailrace.workers.queues.forks import without_forked
 from tailrace.workers.queues.store import (
     QueueEntry,
     QueueKey,
@@ -309,6 +311,8 @@ class QueuePartition:
             else:
                 rows, max_bytes = chunk.pack(offsets, attempts, self._prefix), _REPLY_BYTES
             taker.offsets.setdefault(self.source.number, []).extend(offsets)
+            epoch = epochs.before(self.source.manifest.epochs, offsets[-1] + 1)
+            taker.epochs[self.source.number] = max(epoch, taker.epochs.get(self.source.number, 0))
             taker.rows.setdefault(self.source.number, []).append(rows)
             taker.size_bytes, taker.suspect = taker.size_bytes + len(rows), is_suspect
             is_full = is_suspect or taker.size_bytes >= max_bytes
@@ -334,16 +338,19 @@ class QueuePartition:
     def settle(self, request: wire.Settle, part: wire.SettlePart, connection: object) -> list[int]:
         """Apply the part. Return its jobs that are not the member's."""
         state, now = self.state, self._context.clock()
+        part, forked = without_forked(part, self.source.manifest.epochs)
         if state.must_report(request.member.id):
             self._check_scanned([*part.acks, *part.renewed, *(f.offset for f in part.failures)])
         try:
             if request.producer:
+                if forked:
+                    raise LeaseLostError(f"the log has lost the job at offset {forked[0]}")
                 self._ack_in_transaction(request, request.producer, part.acks, now)
                 return []
             lost = state.settle(request, part, now, wall_ms(), connection)
             if part.released or request.leaving:
                 self.flush()
-            return lost
+            return lost + forked
         finally:
             self._changed()
 

@@ -32,6 +32,8 @@ class Taker(Struct, eq=False):
     """For a share consumer: the runs of `AcquiredPart`, by partition."""
     offsets: dict[int, list[int]] = {}
     """The jobs that are leased to it, by partition."""
+    epochs: dict[int, int] = {}
+    """The epoch of the last of those jobs, by partition."""
     rows: dict[int, list[memoryview]] = {}
     size_bytes: int = 0
     gaps: list[Gap] = []
