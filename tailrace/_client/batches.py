@@ -1,14 +1,14 @@
 """A producer's records: as accumulated for a topic, and as split into batches by partition."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
 from msgspec import Struct
 
-from tailrace._protocol.errors import TailraceError
+from tailrace._protocol.errors import InvalidRecordError, RecordTooLargeError, TailraceError
 from tailrace._protocol.values import Ack
 from tailrace._protocol.wire import Format, Payload
 
@@ -25,6 +25,15 @@ def index_of(row: object, rows: list[object]) -> int:
         if each is row or each is _END:
             return index if each is row else -1
     raise AssertionError("the row was never appended")
+
+
+def gravest(errors: Iterable[TailraceError | None]) -> TailraceError | None:
+    """Return the first error, or None. A bad record's refusal never hides the loss of good ones."""
+    return min(filter(None, errors), key=_is_refusal, default=None)
+
+
+def _is_refusal(error: TailraceError) -> bool:
+    return isinstance(error, InvalidRecordError | RecordTooLargeError)
 
 
 @dataclass(slots=True, eq=False, repr=False)  # Each send sets `room`, which is slower in a Struct.
@@ -56,7 +65,7 @@ class AccumulatedBatch:
     unsettled: int = 0
     done: bool = False
     error: TailraceError | None = None
-    """The first failure among its records."""
+    """The gravest failure among its records."""
     reported: set[int] | range = field(default_factory=set)
     """The rows whose failure a receipt has raised."""
     is_alone: bool = False
@@ -100,11 +109,9 @@ class AccumulatedBatch:
                 yield batch.rows, batch.error
 
     def unreported_error(self) -> TailraceError | None:
-        """Return the first failure that no receipt has raised."""
-        for rows, error in self.failures():
-            if not all(map(self.reported.__contains__, rows)):
-                return error
-        return None
+        """Return the gravest failure that no receipt has raised."""
+        is_reported = self.reported.__contains__
+        return gravest(error for rows, error in self.failures() if not all(map(is_reported, rows)))
 
     def senders_of(self, rows: Sequence[int]) -> set[Sender]:
         other_senders = set(map(self.senders.__getitem__, rows)) if self.senders else {None}

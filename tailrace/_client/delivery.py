@@ -14,7 +14,7 @@ from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from tailrace._client.batches import NO_DATA, AccumulatedBatch, ProducerBatch
+from tailrace._client.batches import NO_DATA, AccumulatedBatch, ProducerBatch, gravest
 from tailrace._client.encoding import RowEncoder
 from tailrace._client.identity import ProducerIdentity
 from tailrace._client.kernels import POLL_SECONDS, kernels
@@ -476,7 +476,7 @@ class Delivery:
         for batch in accumulated.batches:
             if error:
                 self._record(accumulated, batch, None, error)
-            accumulated.error = accumulated.error or batch.error
+            accumulated.error = gravest([accumulated.error, batch.error])
         accumulated.done, accumulated.packed = True, b""
         self._on_done(accumulated)
 

@@ -9,7 +9,7 @@ import logging
 import weakref
 from collections.abc import Callable, Collection, Iterable
 
-from tailrace._client.batches import AccumulatedBatch, Sender
+from tailrace._client.batches import AccumulatedBatch, Sender, gravest
 from tailrace._protocol.errors import TailraceError
 from tailrace._transport.session import NEVER, Session, copy_of
 
@@ -25,11 +25,11 @@ class Failures:
         self._session = session
         self._when_ended = when_ended
         self._owed = weakref.WeakKeyDictionary[Sender, TailraceError]()
-        """Each sender's first failure since its last flush."""
+        """Each sender's gravest failure since its last flush."""
         self._batches: dict[AccumulatedBatch, weakref.WeakSet[Sender]] = {}
         """The batches with a failure that no flush has raised, and the senders to raise it for."""
         self._earlier: TailraceError | None = None
-        """The first unreported failure among the batches that were dropped to bound `_batches`."""
+        """The gravest unreported failure of the batches that were dropped to bound `_batches`."""
         self._logged_at = -NEVER
         self.unlogged = 0
         self._latest = ""
@@ -45,14 +45,14 @@ class Failures:
                     self._when_ended(sender, functools.partial(self._pass_on, sender, batch))
         if len(self._batches) > _MAX_BATCHES:
             oldest = next(iter(self._batches))
-            self._earlier = self._earlier or oldest.unreported_error()
+            self._earlier = gravest([self._earlier, oldest.unreported_error()])
             del self._batches[oldest]
 
     def _owe(
         self, batch: AccumulatedBatch, error: TailraceError, senders: Iterable[Sender]
     ) -> None:
         for sender in senders:
-            self._owed.setdefault(sender, error)
+            self._owed[sender] = gravest([self._owed.get(sender), error]) or error
             if batch in self._batches:
                 self._batches[batch].add(sender)
 
@@ -67,14 +67,12 @@ class Failures:
 
         `awaited` batches may be the caller's, so they count even if another flush has raised.
         """
-        if own := list(filter(None, (self._owed.pop(caller, None) for caller in callers))):
+        if own := gravest([self._owed.pop(caller, None) for caller in callers]):
             self._batches = {b: to for b, to in self._batches.items() if to.isdisjoint(callers)}
             self._earlier = None
-            raise copy_of(own[0])
+            raise copy_of(own)
         batches = [*self._batches, *(batch for batch in awaited if batch.error)]
-        others = self._earlier or next(
-            filter(None, map(AccumulatedBatch.unreported_error, batches)), None
-        )
+        others = gravest([self._earlier, *map(AccumulatedBatch.unreported_error, batches)])
         self._batches, self._earlier = {}, None
         if others:
             raise copy_of(others)

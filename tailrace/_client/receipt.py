@@ -6,7 +6,7 @@ from typing import Self
 import msgspec
 from msgspec import Struct
 
-from tailrace._client.batches import AccumulatedBatch
+from tailrace._client.batches import AccumulatedBatch, gravest
 from tailrace._protocol import arguments
 from tailrace._protocol.errors import ClosedError, TailraceError
 from tailrace._protocol.values import Ack
@@ -24,9 +24,8 @@ class BaseReceipt(Struct, gc=False, eq=False):
             return self._batch.outcome(self._row)
         if not all(accumulated.done for accumulated in reversed(self._all)):
             return None
-        for accumulated in self._all:
-            if accumulated.error:
-                return accumulated.error
+        if error := gravest([accumulated.error for accumulated in self._all]):
+            return error
         first = self._batch.outcome(0) or Ack(self._batch.topic, -1, -1)
         assert isinstance(first, Ack)
         return msgspec.structs.replace(first, count=sum(each.count for each in self._all))

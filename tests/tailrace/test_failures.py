@@ -41,6 +41,24 @@ def test_a_failure_is_logged_at_once_and_the_rest_are_summed_up(caplog):
     assert len(counts) < 10
 
 
+@pytest.mark.parametrize("told_by", ["receipt", "flush", "another flush", "close"])
+def test_a_bad_record_does_not_hide_that_good_ones_have_failed(url, strict, told_by):
+    producer = tailrace.Producer(url)
+    receipts = [
+        producer.send_many(strict, [TOO_LARGE]),
+        producer.send_many(strict, [b"good"], partition=1),
+    ]
+    wait_until(lambda: all(each.done() for each in receipts))
+    with ThreadPoolExecutor(1) as pool, pytest.raises(tailrace.UnknownPartitionError):
+        {
+            "receipt": producer._core.join(receipts, strict).result,  # As `send_table` does.
+            "flush": producer.flush,
+            "another flush": lambda: pool.submit(producer.flush).result(),
+            "close": producer.close,
+        }[told_by]()
+    producer.close()
+
+
 def test_a_log_handler_may_send_through_the_producer(url, strict):
     class Handler(logging.Handler):
         def emit(self, record):

@@ -88,7 +88,11 @@ def test_errors_are_json_with_the_brokers_codes(api, admin, topic):
         (400, "invalid_argument"): ("POST", "/v1/topics", b"[" * 100_000),
         (413, "record_too_large"): ("POST", f"/v1/topics/{topic}/records", bytes(5000)),
         (404, "unknown_partition"): ("POST", f"/v1/topics/{topic}/records?partition=3", b"x"),
-        (404, "unknown_queue"): ("POST", f"/v1/queues/{topic}/g/ack", {"ids": ["1.1.100.1.0.0.1.0"]}),
+        (404, "unknown_queue"): (
+            "POST",
+            f"/v1/queues/{topic}/g/ack",
+            {"ids": ["1.1.100.1.0.0.1.0"]},
+        ),
         (404, "not_found"): ("GET", "/static/../app.py"),
         (405, "method_not_allowed"): ("PUT", "/v1/topics"),
     }.items():
