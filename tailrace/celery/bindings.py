@@ -2,14 +2,14 @@
 
 import functools
 import re
-import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import msgspec
 
-from tailrace import Consumer, Producer, TailraceError, UnknownTopicError
+from tailrace import Consumer, Producer, Record
 from tailrace.celery.messages import log
+from tailrace.celery.topic_table import TopicTable
 
 _WILDCARDS = {"*": r"\.[^.]*", "#": r"(?:\.[^.]*)*"}
 
@@ -35,45 +35,33 @@ def _pattern(binding_key: str) -> re.Pattern[str]:
     return re.compile("".join(_WILDCARDS.get(word) or rf"\.{re.escape(word)}" for word in words))
 
 
-class BindingTable:
-    """A record's key is a binding, and a tombstone removes it. Threads may share the table."""
+class BindingTable(TopicTable):
+    """A record's key is a binding, and a tombstone removes it."""
 
     def __init__(
         self, topic: str, producer: Producer, open_consumer: Callable[[], Consumer[Any, Any]]
     ) -> None:
+        super().__init__(open_consumer)
         self._topic = topic
         self._producer = producer
-        self._open_consumer = open_consumer
-        self._consumer: Consumer[Any, Any] | None = None
         self._bindings: set[ExchangeBinding] = set()
-        self._lock = threading.Lock()
 
     def read(self) -> set[ExchangeBinding]:
         """Return the bindings that the broker has now."""
         with self._lock:
-            try:
-                self._catch_up()
-            except UnknownTopicError:  # The topic has been deleted since the last read.
-                self._catch_up()
+            self._catch_up()
             return set(self._bindings)
 
-    def _catch_up(self) -> None:
-        if self._consumer is None:
-            self._consumer, self._bindings = self._open_consumer(), set()
+    def _clear(self) -> None:
+        self._bindings = set()
+
+    def _apply(self, record: Record[Any, Any]) -> None:
         try:
-            for record in self._consumer.read_to_end():
-                try:
-                    binding = msgspec.json.decode(record.key or b"", type=ExchangeBinding)
-                except msgspec.DecodeError as error:
-                    log.error(
-                        "offset %d of %r is no binding: %s", record.offset, self._topic, error
-                    )
-                    continue
-                (self._bindings.discard if record.value is None else self._bindings.add)(binding)
-        except TailraceError:
-            consumer, self._consumer = self._consumer, None
-            consumer.close()
-            raise
+            binding = msgspec.json.decode(record.key or b"", type=ExchangeBinding)
+        except msgspec.DecodeError as error:
+            log.error("offset %d of %r is no binding: %s", record.offset, self._topic, error)
+        else:
+            (self._bindings.discard if record.value is None else self._bindings.add)(binding)
 
     def add(self, binding: ExchangeBinding) -> None:
         if binding not in self.read():

@@ -178,7 +178,10 @@ class TailraceChannel(StdChannel):
         for spent in [feed for feed in self._feeds if feed.is_stopped and not feed.held]:
             self._feeds.remove(spent)
             spent.close()
-        self._feeds.append(feed := TaskFeed(self._clients.open_queue(queue), self._window))
+        clients = self._clients
+        self._feeds.append(
+            feed := TaskFeed(clients.open_queue(queue), self._window, clients.revokes)
+        )
         return feed
 
     def basic_cancel(self, consumer_tag: str) -> None:
@@ -225,6 +228,7 @@ class TailraceChannel(StdChannel):
                 log.error("%s; it becomes a dead letter", error)
                 feed.settle(job.reject, error)
                 continue
+            feed.revokes.remind_worker(message.headers.get("id"), job)
             if no_ack:
                 feed.settle(job.ack)
             else:

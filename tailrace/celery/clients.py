@@ -20,6 +20,7 @@ from tailrace.celery.bindings import BindingTable, ExchangeBinding
 from tailrace.celery.mailboxes import CeleryMailbox, MailboxReader
 from tailrace.celery.messages import log
 from tailrace.celery.options import TransportOptions
+from tailrace.celery.revokes import MAX_REVOKES, RETENTION_BYTES, RevokeTable
 
 _MAX_RESULT_MAILBOXES = 1000
 _MAX_KNOWN_TOPICS = 10_000
@@ -34,6 +35,7 @@ class SharedClients:
         self.bindings = BindingTable(
             self.topic(topics.BINDINGS), self.producer, self._read_bindings
         )
+        self.revokes = RevokeTable(self._read_revokes)
         self.readers = {
             name: MailboxReader(self.topic(name), functools.partial(self._read_new, name))
             for name in (topics.BROADCASTS, topics.EVENTS, topics.REPLIES)
@@ -114,6 +116,17 @@ class SharedClients:
     def _read_bindings(self) -> Consumer[Any, Any]:
         self._create(topic := self.topic(topics.BINDINGS), cleanup_policy="compact")
         return self._consumer(topic)
+
+    def ensure_revokes(self) -> str:
+        if (topic := self.topic(topics.REVOKES)) not in self._known:
+            limits = {"retention_ms": -1, "retention_bytes": RETENTION_BYTES}
+            self._create(topic, cleanup_policy="delete", **limits)
+            self._note(topic)
+        return topic
+
+    def _read_revokes(self) -> Consumer[Any, Any]:
+        self._known.discard(self.topic(topics.REVOKES))
+        return self._consumer(self.ensure_revokes(), start=-MAX_REVOKES, on_gap=_log_missed)
 
     def _consumer(self, topic: str, **more: Any) -> Consumer[Any, Any]:
         options = self.options

@@ -12,6 +12,7 @@ from typing import Any
 
 from tailrace import ClosedError, Job, Queue, TailraceError
 from tailrace.celery.messages import log
+from tailrace.celery.revokes import RevokeTable
 
 TaskJob = Job[Any, Any]
 
@@ -56,12 +57,15 @@ class PrefetchWindow:
 
 
 class TaskFeed:
-    def __init__(self, queue: Queue[Any, Any], window: PrefetchWindow) -> None:
+    def __init__(
+        self, queue: Queue[Any, Any], window: PrefetchWindow, revokes: RevokeTable
+    ) -> None:
         self.held = 0
         """The jobs that are taken and not settled."""
         self.is_stopped = False
         self._queue = queue
         self._window = window
+        self.revokes = revokes
         self._waiting: deque[TaskJob] = deque()
         self._failure: Exception | None = None
         self._thread: threading.Thread | None = None
@@ -116,6 +120,7 @@ class TaskFeed:
                 window.changed.notify_all()
         jobs: list[TaskJob] = []
         try:
+            self.revokes.refresh()
             if reserved:
                 jobs = self._queue.take(most, 0)
             else:

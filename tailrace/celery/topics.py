@@ -8,6 +8,7 @@ GROUP = "celery"
 
 # No plain name starts with "_", and every hashed name ends in its hash, so these collide with none.
 BINDINGS, BROADCASTS, EVENTS, REPLIES = "_bindings", "_broadcasts", "_events", "_replies"
+REVOKES = "_revokes"
 
 _PLAIN = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,149}")
 _UNFIT = re.compile(r"[^A-Za-z0-9_-]")

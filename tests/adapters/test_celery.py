@@ -1,6 +1,7 @@
 """Celery on Tailrace, with real workers. Their leases outlast every test, so none is waited out."""
 
 import re
+import time
 from datetime import UTC, datetime, timedelta
 
 import kombu
@@ -168,17 +169,19 @@ def test_queues_whose_names_are_no_topic_names_stay_apart(site, name):
     assert f"{site.prefix}.celery.celery.dead" not in topics
 
 
-def test_a_revoked_task_does_not_run_on_a_worker_that_starts_later(site, name):
-    site.app.control.revoke(site.send("mark", f"{name}-revoked", queue="late").id)
-    site.send("mark", name, queue="late")
-    site.ping(*POOLS)
-    logged = len(site.log())
-    worker = site.start("late", "solo", ["late"])
-    site.await_notes(name)
-    site.await_counts("late")
-    site.kill(worker)
-    # Celery waits only a second for the other workers to answer.
-    assert not site.notes(f"{name}-revoked") or "mingle: all alone" in site.log()[logged:]
+def test_a_revoke_holds_although_no_worker_has_heard_it(own_site, name):
+    site = own_site
+    ready, delayed = site.send("mark", name, "ready"), site.send("mark", name, "due", countdown=1)
+    site.send("mark", name, "other")
+    ready.revoke()
+    site.app.control.revoke([delayed.id, "reused"])
+    time.sleep(0.002)  # Timestamps are milliseconds.
+    site.send("mark", name, "sent after the revoke", task_id="reused")
+    site.start("late", "solo", ["celery"], *ALONE)
+    site.await_notes(name, 2)
+    site.await_counts("celery")
+    assert [note["value"] for note in site.notes(name)] == ["other", "sent after the revoke"]
+    wait_until(lambda: site.log().count("Discarding revoked task") == 2)
 
 
 def test_a_worker_is_told_to_take_a_queue_to_revoke_and_to_leave_the_queue(site, name):

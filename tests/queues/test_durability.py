@@ -185,9 +185,18 @@ def test_a_backup_has_every_state(url, topic, tmp_path):
         check_each_state(restored, topic)
 
 
-@pytest.mark.parametrize("way", ["ack", "reject", "transaction"])
+def _ack_in_transaction(url, job):
+    with tailrace.Producer(url, transactional_id="p") as producer, producer.transaction(job):
+        producer.send("output", b"")
+
+
+@pytest.mark.parametrize(
+    "settle",
+    [lambda _, job: job.ack(), lambda _, job: job.reject(), _ack_in_transaction],
+    ids=["ack", "reject", "transaction"],
+)
 def test_a_job_from_before_a_restore_does_not_settle_the_new_record_at_its_offset(
-    broker, url, topic, tmp_path, open_queue, way
+    broker, url, topic, tmp_path, open_queue, settle
 ):
     produce(url, topic, [b"in the backup"])
     queue = open_queue(timeout=60, lease=120)
@@ -195,15 +204,8 @@ def test_a_job_from_before_a_restore_does_not_settle_the_new_record_at_its_offse
     with restoring_afterwards(broker, tmp_path / "backup", topic, [b"new"]):
         produce(url, topic, [b"lost"])
         lost = take_one(queue)
-    with (
-        tailrace.Producer(url, transactional_id="p") as producer,
-        pytest.raises(tailrace.LeaseLostError),
-    ):
-        if way == "transaction":
-            with producer.transaction(lost):
-                producer.send("output", b"")
-        else:
-            getattr(lost, way)()
+    with pytest.raises(tailrace.LeaseLostError):
+        settle(url, lost)
     kept.ack()
     new = take_one(queue)
     assert (new.offset, new.value, new.attempt) == (lost.offset, b"new", 1)
