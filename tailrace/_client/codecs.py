@@ -4,18 +4,24 @@ Bytes go as they are, text as UTF-8, and an array as `.npy`. Anything else goes 
 Nothing is added to the bytes, so any other client reads them.
 """
 
-import dataclasses
 import functools
 import math
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from datetime import datetime
 from enum import Enum
 from typing import Any, Literal, Protocol
 
 import msgspec
 
+from tailrace._client.class_checks import (
+    MAX_KNOWN_TYPES,
+    check_attributes,
+    check_inner_attributes,
+    is_array_type,
+    validator_of,
+)
 from tailrace._protocol.errors import InvalidArgumentError, InvalidRecordError
 
 Decode = Callable[[Any], Any]
@@ -29,8 +35,6 @@ class CustomCodec(Protocol):
 
 Codec = Literal["json", "msgpack"] | CustomCodec
 
-_MAX_KNOWN_TYPES = 1000
-_SCALARS = frozenset({str, int, float, bool, type(None), bytes, datetime})
 _TEXT_KEYS = {
     f"{name}Type" for name in ("UUID", "DateTime", "Date", "Time", "TimeDelta", "Decimal")
 }
@@ -56,11 +60,6 @@ def name_of(kind: Any) -> str:
 
 def is_table(value: object) -> bool:
     return hasattr(type(value), "__arrow_c_stream__") and hasattr(type(value), "columns")
-
-
-def _is_array_type(kind: Any) -> bool:
-    numpy = sys.modules.get("numpy")  # An application that has an array has imported it.
-    return bool(numpy) and isinstance(kind, type) and issubclass(kind, numpy.ndarray)  # type: ignore[union-attr]
 
 
 def _leaves(plain: object) -> Iterator[object]:
@@ -98,12 +97,16 @@ def _to_plain(value: Any) -> object:
     if (numpy := sys.modules.get("numpy")) and isinstance(value, numpy.generic | numpy.ndarray):
         if value.dtype.kind == "m":
             raise TypeError("a timedelta64 would lose its unit; use a datetime.timedelta")
+        if value.dtype.names:
+            raise TypeError("a structured array would lose its names; send it as a value by itself")
         # `tolist` would make a bare integer of a time in nanoseconds.
         plain = (value.astype(str) if value.dtype.kind == "M" else value).tolist()
         if not isinstance(plain, numpy.generic):
             return plain
     if isinstance(value, datetime):  # As pandas has. Its missing time equals nothing.
         return value.isoformat() if value == value else None
+    if value is None or isinstance(value, bool | tuple | frozenset):  # Only as a key are they new.
+        raise TypeError(f"JSON cannot hold the key {value!r:.100}; use text, or codec='msgpack'")
     if isinstance(value, str):
         return str.__str__(value)
     if isinstance(value, int | float):
@@ -119,7 +122,7 @@ def _to_plain(value: Any) -> object:
 def _from_plain(kind: Any, plain: object) -> object:
     if hasattr(kind, "__pydantic_validator__"):
         _check_finite(plain)
-        return kind.__pydantic_validator__.validate_json(to_json(plain), by_name=True)
+        return validator_of(kind).validate_json(to_json(plain), by_name=True)
     return plain  # msgspec refuses it, unless it has the type.
 
 
@@ -149,52 +152,6 @@ def _to_key(value: object) -> bytes:
     return str.encode(msgspec.json.decode(data)) if data.startswith(b'"') else data
 
 
-def _check_class(kind: type) -> None:
-    """Refuse an attrs class that is made from a private attribute, which msgspec leaves out."""
-    for each in getattr(kind, "__attrs_attrs__", ()):
-        if each.init and each.name.startswith("_"):
-            raise TypeError(
-                f"the private attribute {each.name} of {name_of(kind)} would not be stored; "
-                "rename it"
-            )
-
-
-def _public_attributes(value: Any) -> list[object]:
-    names = {*(each.name for each in value.__attrs_attrs__), *getattr(value, "__dict__", ())}
-    return [getattr(value, name, None) for name in names if not name.startswith("_")]
-
-
-@functools.lru_cache(_MAX_KNOWN_TYPES)
-def _parts_getter(kind: type) -> Callable[[Any], Iterable[object]]:
-    """Return the function that lists what msgspec encodes of an object of that type."""
-    if issubclass(kind, dict):
-        return dict.items
-    if issubclass(kind, list | tuple | set | frozenset):
-        return _as_it_is
-    if issubclass(kind, msgspec.Struct):
-        return msgspec.structs.astuple
-    if _is_array_type(kind):
-        return lambda array: [array.tolist()] if array.dtype.hasobject else []
-    if dataclasses.is_dataclass(kind):
-        names = [each.name for each in dataclasses.fields(kind)]
-        return lambda value: [getattr(value, name, None) for name in names]
-    _check_class(kind)
-    return _public_attributes if hasattr(kind, "__attrs_attrs__") else lambda _: ()
-
-
-def _check_classes(value: object, *, in_keys: bool) -> None:
-    """Look at each class in a value that msgspec has encoded, and that therefore has no cycle."""
-    found: list[Any] = [value]
-    for each in found:
-        kind: type = type(each)
-        if kind in _SCALARS:
-            continue
-        if kind is dict:
-            found += (*each, *each.values()) if in_keys else each.values()
-        else:
-            found += _parts_getter(kind)(each)
-
-
 def _as_it_is(value: Any) -> Any:
     return value
 
@@ -217,9 +174,9 @@ class FieldEncoder:
                 if data.partition(b"null")[1]:  # The cheapest search.
                     _check_finite(value)
                 if "attr" in sys.modules and data.rfind(b"{") > 0:  # It may have an inner object.
-                    _check_classes(value, in_keys=False)
+                    check_inner_attributes(value, in_keys=False)
             elif encode is to_msgpack and "attr" in sys.modules:
-                _check_classes(value, in_keys=True)
+                check_inner_attributes(value, in_keys=True)
         except RecursionError:
             raise self._refusal(value, "it contains itself, or nests too deep") from None
         except (TypeError, ValueError, OverflowError, BufferError, msgspec.EncodeError) as cause:
@@ -239,18 +196,18 @@ class FieldEncoder:
             encode = str.encode
         elif issubclass(kind, Enum) and all(isinstance(each.value, str) for each in kind):
             encode = _text_of_member
-        elif _is_array_type(kind):
+        elif is_array_type(kind):
             from tailrace._client import arrays
 
             encode = arrays.encode
         elif isinstance(self.codec, str):
-            _check_class(kind)
+            check_attributes(kind)
             encode = self._json if self.codec == "json" else to_msgpack
             if hasattr(kind, "__pydantic_serializer__"):  # msgspec would take it for a dataclass.
                 encode = functools.partial(_encode_model, encode)
         else:
             encode = self._encode_custom
-        if len(self._by_type) < _MAX_KNOWN_TYPES:
+        if len(self._by_type) < MAX_KNOWN_TYPES:
             self._by_type[kind] = encode
         return encode
 
@@ -314,7 +271,7 @@ class FieldDecoder:
             return (
                 bytes.decode if kind is str else lambda data: msgspec.convert(data.decode(), kind)
             )
-        if _is_array_type(own_class):
+        if is_array_type(own_class):
             from tailrace._client import arrays
 
             self.takes_views = True
@@ -326,9 +283,10 @@ class FieldDecoder:
                 "give a type such as dict, str, a dataclass, a Struct, or an attrs or pydantic "
                 "model, or give a `codec` that makes it"
             )
-        if is_model and codec == "json":
-            return functools.partial(own_class.__pydantic_validator__.validate_json, by_name=True)
         if is_model:
+            validator = validator_of(own_class)
+            if codec == "json":
+                return functools.partial(validator.validate_json, by_name=True)
             return lambda data: _from_plain(own_class, msgspec.msgpack.decode(data))
         module = msgspec.json if codec == "json" else msgspec.msgpack
         decode: Decode = module.Decoder(kind, dec_hook=_from_plain).decode

@@ -24,6 +24,10 @@ _PYTHON_TYPES = {pa.bool_(): bool, pa.float64(): int | float, pa.large_binary():
 _PLAIN_NAME = re.compile(r'[^"\\\x00-\x1f]*')
 _DIGITS = {"s": 0, "ms": 3, "us": 6, "ns": 9}
 _DURATION = re.compile(r"(-)?P(?:(\d+)D)?(?:T(?:(\d+)H)?(?:(\d+)M)?(?:(\d+(?:\.\d+)?)S)?)?")
+_REFUSED_EXTENSIONS = {
+    "pandas.period": "a period in a record would lose its unit; use a timestamp, or text",
+    "pandas.interval": "an interval in a record would not say which end is closed; use astype(str)",
+}
 _Leaf = Callable[[pa.Array, pa.DataType], pa.Array]
 
 
@@ -76,8 +80,8 @@ def stored_type(kind: pa.DataType, depth: int = 0) -> pa.DataType:
     if _is_uuid(kind):
         return _TEXT
     if isinstance(kind, pa.BaseExtensionType):
-        if kind.extension_name == "pandas.period":
-            raise TypeError("a period in a record would lose its unit; use a timestamp, or text")
+        if reason := _REFUSED_EXTENSIONS.get(kind.extension_name):
+            raise TypeError(reason)
         return stored_type(kind.storage_type, depth)
     if types.is_dictionary(kind):
         return stored_type(kind.value_type, depth)
@@ -95,6 +99,18 @@ def stored_type(kind: pa.DataType, depth: int = 0) -> pa.DataType:
     if is_binary(kind) or _is_any(kind, "duration", *texts):
         return pa.large_binary() if is_binary(kind) else _TEXT
     raise TypeError(f"a record cannot hold the type {kind}; cast it")
+
+
+def check_order(field: pa.Field) -> None:
+    """No record says what the order of a categorical is. Polars has it in the field's metadata."""
+    kind, is_listed = field.type, any(key.startswith(b"_PL_ENUM") for key in field.metadata or ())
+    if types.is_dictionary(kind) and kind.ordered and not is_listed:
+        raise TypeError(
+            f"{field.name!r} is ordered, but neither the schema nor a record has its order; "
+            "read it unordered, and then set its categories"
+        )
+    for index in range(kind.num_fields):
+        check_order(kind.field(index))
 
 
 def python_type(stored: pa.DataType) -> Any:
@@ -181,10 +197,7 @@ def _texts(array: pa.Array, kind: pa.DataType) -> list[str]:
 
 
 def from_stored(array: pa.Array, kind: pa.DataType) -> pa.Array:
-    """Return an array of `stored_type(kind)` as `kind`. Raise `ValueError` if it does not fit.
-
-    A dictionary comes back unordered, since no record says what the order of its values was.
-    """
+    """Return an array of `stored_type(kind)` as `kind`. Raise `ValueError` if it does not fit."""
     if _is_uuid(kind):
         storage = _each(lambda text: UUID(text).bytes, array, kind.storage_type)
         return pa.ExtensionArray.from_storage(kind, storage)

@@ -21,6 +21,7 @@ from tailrace._protocol.records.arrow import SCHEMA
 from tailrace._protocol.records.batch import RecordBatch
 from tailrace._protocol.values import Record
 
+_TOMBSTONE = "it is a tombstone; take those with `on_invalid`, or read without a schema"
 _json = FieldEncoder("value")
 _log = logging.getLogger("tailrace")
 
@@ -31,6 +32,8 @@ class _TypedRows:
     def __init__(self, schema: pa.Schema, codec: Codec) -> None:
         self._schema = schema
         self._stored = stored = table_cells.stored_type(pa.struct(list(schema)))
+        for field in schema:
+            table_cells.check_order(field)
         self._struct = table_cells.row_type(
             {f.name: table_cells.python_type(f.type) for f in stored}
         )
@@ -76,7 +79,6 @@ class TableReader:
         self._pieces: list[tuple[pa.RecordBatch, dict[str, pa.Array], Fields]] = []
         """Some records, their JSON columns, and the types that the fields had then."""
         self._typed: list[pa.RecordBatch] = []
-        self._tombstones = 0
         self._topics: list[tuple[str, int]] = []
         """The topic and the length of each piece."""
 
@@ -95,9 +97,6 @@ class TableReader:
                 self._pieces.append((records, self._parse(records, self._omitted), self._fields))
                 self._topics.append((batch.topic, len(records)))
             else:
-                if tombstones := records["value"].null_count:
-                    self._tombstones += tombstones
-                    records = records.filter(records["value"].is_valid())
                 for index, cause in self._convert(records):
                     record = _record(records[index : index + 1], batch.topic)
                     errors.append(invalid_value(record, "value", "row of the schema", cause))
@@ -146,6 +145,9 @@ class TableReader:
         """Keep the rows that fit. Yield the index of each other one, in order, with the cause."""
         values = records["value"].to_numpy(False).tolist()
         rows, failures = decode_each(self._typed_rows.decode, values)
+        if records["value"].null_count:
+            deleted = {n: ValueError(_TOMBSTONE) for n, each in enumerate(values) if each is None}
+            failures = dict(sorted((failures | deleted).items()))
         good = [n for n in range(len(rows)) if n not in failures] if failures else range(len(rows))
         return heapq.merge(
             failures.items(), self._keep([rows[n] for n in good] if failures else rows, good)
@@ -168,13 +170,6 @@ class TableReader:
             empty = [name for name in table.column_names if table[name].null_count == len(table)]
             if empty and len(table):
                 _log.warning("no value has any of the schema's fields %s", empty)
-            if self._tombstones:
-                _log.warning("read_table has no row for %s tombstones", self._tombstones)
-            for asked, given in zip(self._schema, table.schema, strict=True):
-                if asked.type != given.type:
-                    _log.warning(
-                        "column %r has type %s, not %s", asked.name, given.type, asked.type
-                    )
             return table
         for omission, count in self._omitted.items():
             _log.warning("read_table has left %s %s in the column 'value'", count, omission.value)

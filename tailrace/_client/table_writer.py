@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import logging
 import re
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, Self
@@ -17,10 +16,8 @@ from tailrace._protocol.errors import InvalidArgumentError, InvalidRecordError
 from tailrace._protocol.limits import MIB
 
 _CHUNK_ROWS, _CHUNK_BYTES = 16_384, 2 * MIB
-_MAX_WARNED_TABLES = 100
 _IN_MEMORY = ("pandas", "polars", "pyarrow")
 _UNNAMED_INDEX = re.compile(r"__index_level_\d+__")
-_log = logging.getLogger("tailrace")
 
 
 class EncodedRows(NamedTuple):
@@ -128,12 +125,11 @@ def _index_names(frame: Any) -> list[object]:
     index = frame.index.set_names([None] * len(names))  # Or a number could be taken for a name.
     for n, name in enumerate(names):
         level = index.get_level_values(n)
-        if name is None and level.dtype.kind in "iu":
-            if not np.array_equal(level, np.arange(len(level))):
-                _warn_of_row_numbers(str(list(frame.columns)))
-            continue
         if name is None:
-            names[n] = name = f"level_{n}" if names[1:] else "index"
+            if level.dtype.kind in "iu" and np.array_equal(level, np.arange(len(level))):
+                continue
+            is_level = names[1:] or "index" in list(frame.columns)  # As `reset_index` names it.
+            names[n] = name = f"level_{n}" if is_level else "index"
         if name in list(frame.columns) and not _has_same_values(level, frame[name]):
             raise InvalidRecordError(
                 f"the table's index differs from its column {name!r}; rename one of them"
@@ -145,15 +141,6 @@ def _has_same_values(level: Any, column: Any) -> bool:
     """Compare as Python does, so that the kinds of integer and of missing value do not count."""
     one, other = (each.astype(object).to_numpy(na_value=None) for each in (level, column))
     return np.array_equal(one, other)
-
-
-@functools.lru_cache(_MAX_WARNED_TABLES)
-def _warn_of_row_numbers(columns: str) -> None:
-    _log.warning(
-        "send_table leaves out the unnamed integer index of the table with columns %.200s; "
-        "use rename_axis('id') to keep it, or reset_index(drop=True) to drop it",
-        columns,
-    )
 
 
 @contextlib.contextmanager

@@ -34,7 +34,7 @@ def revoked_ids(message: dict[str, Any]) -> list[str]:
 class RevokeTable(TopicTable):
     def __init__(self, open_consumer: Callable[[], Consumer[Any, Any]]) -> None:
         super().__init__(open_consumer)
-        self._times_ms = OrderedDict[bytes, int]()
+        self._times_ms = OrderedDict[bytes | None, int]()
         self._stale_at = 0.0
 
     def refresh(self) -> None:

@@ -17,7 +17,6 @@ import pytest
 
 import tailrace
 from tailrace import aio
-from tailrace._client import table_writer
 from tests.support import produce, records, values
 
 NANOSECONDS = 1_900_000_000_123_456_789
@@ -104,7 +103,7 @@ def test_pandas_polars_and_duckdb_tables_are_read_as_objects_too(url, topic):
     frame = pl.DataFrame(data).with_columns(pl.col("name").cast(pl.Categorical))
     send(url, topic, frame, key="name")
     assert pl.from_arrow(read(url, topic, frame.schema.to_arrow())).equals(frame)
-    send(url, topic, pd.DataFrame(data, index=[7, 3]), key="name")
+    send(url, topic, pd.DataFrame(data), key="name")
     send(url, topic, duckdb.sql("select * from frame"), key="name")
     rows = [{"id": 1, "name": "a"}, {"id": 2, "name": None}]
     expected = [(row["name"], row | {"at": "2030-01-02T03:04:05.000006Z"}) for row in rows]
@@ -124,7 +123,7 @@ def test_pandas_polars_and_duckdb_tables_are_read_as_objects_too(url, topic):
         (pl.DataFrame({"x": [uuid.UUID(int=1)]}), "'x' holds Python objects"),
         (pd.DataFrame({"x": pd.period_range("2030-01", periods=1, freq="M")}), "lose its unit"),
         (pd.DataFrame({"x": [1]}, pd.Index([2], name="x")), "index differs from its column 'x'"),
-        (pd.DataFrame({"index": [1]}, ["a"]), "index differs from its column 'index'"),
+        (pd.DataFrame({"x": pd.cut([1, 9], [0, 5, 10])}), "which end is closed"),
         (pd.DataFrame({"x": [NOON.date(), NOON]}), "'x' has values that would change as date32"),
         (pd.DataFrame({"x": [NOON, NOON.replace(tzinfo=datetime.UTC)]}), "would change"),
         (pd.DataFrame({"x": [pd.Timestamp(NANOSECONDS)]}, dtype=object), "would change"),
@@ -174,12 +173,12 @@ MISFITS.append(b'{"x": ' + b"[" * 200_000 + b"]" * 200_000 + b"}")
 SCHEMA = pa.schema([("n", pa.int8()), ("s", pa.string())])
 
 
-def test_a_row_that_does_not_fit_the_schema_goes_to_on_invalid(url, topic, caplog):
+def test_a_row_that_does_not_fit_the_schema_goes_to_on_invalid(url, topic):
     produce(url, topic, [{"n": 1}, *MISFITS, None, {"n": 300}, b'{\n"n": 2, "more": 1}'])
     parked = []
     assert read(url, topic, SCHEMA, on_invalid=parked.append)["n"].to_pylist() == [1, 2]
-    assert [error.record.value for error in parked] == [*MISFITS, b'{"n":300}']
-    assert "no row for 1 tombstones" in caplog.text
+    assert [error.record.value for error in parked] == [*MISFITS, None, b'{"n":300}']
+    assert "it is a tombstone" in str(parked[-2])
 
 
 def test_a_read_that_raises_consumes_nothing_and_the_next_gets_past_the_cause(url, admin, topic):
@@ -225,11 +224,11 @@ def test_asyncio_sends_and_reads_a_table_of_many_chunks(url, admin, topic):
 
 def test_a_pandas_index_is_kept_unless_it_only_numbers_the_rows(url, topic):
     frame = pd.DataFrame({"id": [101, 102], "x": [5, 6]})
-    for each in (frame.set_index("id"), frame.set_index("id", drop=False), frame.iloc[::-1]):
+    for each in (frame.set_index("id"), frame.set_index("id", drop=False), frame):
         send(url, topic, each[:1])
     send(url, topic, frame[["x"]].set_axis(pd.date_range("2030", periods=2, unit="s"))[:1])
     first, last = {"id": 101, "x": 5}, {"index": "2030-01-01T00:00:00", "x": 5}
-    assert values(url, topic, value_type=dict) == [first, first, {"id": 102, "x": 6}, last]
+    assert values(url, topic, value_type=dict) == [first, first, first, last]
 
 
 @pytest.mark.filterwarnings("ignore:The DataFrame has non-str index name")
@@ -245,15 +244,12 @@ def test_an_index_that_repeats_a_column_is_no_conflict(url, topic):
         assert send(url, topic, each).count == 2
 
 
-def test_the_sender_is_told_once_of_an_index_that_may_be_more_than_row_numbers(url, topic, caplog):
-    table_writer._warn_of_row_numbers.cache_clear()
-    send(url, topic, pd.DataFrame({"cents": [5, 6]}))
-    assert "rename_axis" not in caplog.text
-    for _ in range(2):
-        send(url, topic, pd.DataFrame({"cents": {1001: 5, 1007: 6}}))
-    assert caplog.text.count("rename_axis") == 1
-    send(url, topic, pd.DataFrame({"sales": {2029: 5}}))
-    assert "columns ['sales']" in caplog.text
+def test_an_unnamed_index_of_integers_may_be_ids_so_it_is_kept(url, topic):
+    frame = pd.DataFrame({"cents": {1001: 5, 1007: 6}})
+    send(url, topic, frame[:1])
+    send(url, topic, frame.reset_index()[1:])
+    rows = [{"cents": 5, "index": 1001}, {"index": 1007, "cents": 6, "level_0": 1}]
+    assert values(url, topic, value_type=dict) == rows
 
 
 def test_a_column_of_objects_of_one_kind_is_sent(url, topic):
@@ -270,14 +266,15 @@ def test_the_reader_is_told_of_a_column_that_no_record_has(url, topic, caplog):
     assert "fields ['__index_level_0__']" in caplog.text
 
 
-def test_an_ordered_categorical_does_not_come_back_in_a_wrong_order(url, topic, caplog):
+def test_an_ordered_categorical_does_not_come_back_in_a_wrong_order(url, topic):
     frame = pd.DataFrame({"c": pd.Categorical(["hi", "lo"], ["lo", "hi"], ordered=True)})
-    frame["bin"] = pd.cut([1, 9], [0, 5, 10])
     send(url, topic, frame)
-    back = read(url, topic, pa.Schema.from_pandas(frame))
-    assert (back["c"].to_pylist(), back["c"].type.ordered) == (["hi", "lo"], False)
-    assert back["bin"].to_pylist()[1] == {"left": 5, "right": 10}
-    assert "column 'c' has type dictionary" in caplog.text
+    ordered = pa.Schema.from_pandas(frame).field("c")
+    for field in ordered, pa.field("nested", pa.list_(ordered)):
+        with pytest.raises(tailrace.InvalidArgumentError, match="'c' is ordered"):
+            read(url, topic, pa.schema([field]))
+    listed = pl.Schema({"c": pl.Enum(["lo", "hi"])}).to_arrow()
+    assert pl.from_arrow(read(url, topic, listed))["c"].sort().to_list() == ["lo", "hi"]
 
 
 def test_tables_and_objects_agree_on_durations_and_uuids(url, topic):

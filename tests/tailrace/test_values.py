@@ -182,6 +182,12 @@ def nested(depth):
         (Loose(secret="hunter2"), "secret as asterisks"),
         (Account(5), "private attribute _balance"),
         ({"a": Account(5)}, "private attribute _balance of Account"),
+        (attrs.make_class("Tally", {"_n": attrs.field(init=False, default=0)})(), "attribute _n"),
+        ({"a": enum.Enum("Bank", {"OURS": Account(5)}).OURS}, "_balance of Account"),
+        ({True: 1}, "cannot hold the key True"),
+        ({"a": {None: 1}}, "cannot hold the key None"),
+        ({(1, 2): 1}, "cannot hold the key"),
+        ({"a": np.zeros(1, [("x", int)])}, "lose its names"),
         ({"d": np.timedelta64(1, "ns")}, "lose its unit"),
         ("\ud800", "surrogates"),
         (nested(100_000), "nests too deep"),
@@ -189,7 +195,7 @@ def nested(depth):
         (np.ma.masked_array([1], [True]), "mask"),
         (pd.DataFrame({"a": [1]}), "use send_table"),
     ],
-    ids=range(15),
+    ids=range(21),
 )
 def test_a_value_that_cannot_be_encoded_raises_at_send_and_stores_nothing(url, topic, value, words):
     with tailrace.Producer(url) as producer:
@@ -204,7 +210,7 @@ def test_a_value_that_cannot_be_encoded_raises_at_send_and_stores_nothing(url, t
 @attrs.define
 class Cached:
     held: Any
-    _cache: Any = attrs.field(init=False, factory=Account)
+    _cache: Any = attrs.field(init=False, eq=False, factory=Account)
 
 
 @dataclasses.dataclass
@@ -249,6 +255,27 @@ def test_a_private_attribute_is_refused_in_a_set_and_in_a_key_of_a_dict():
     for value in {secret}, {"a": 1, secret: 2}:
         with pytest.raises(tailrace.InvalidRecordError, match="_word of Secret"):
             FieldEncoder("value", "msgpack").encode(value)
+
+
+def by_alias(**aliases):
+    config = pydantic.ConfigDict(serialize_by_alias=True)
+    return pydantic.create_model(
+        "Aliased", __config__=config, n=(int, pydantic.Field(0, **aliases))
+    )
+
+
+@pytest.mark.parametrize("codec", ["json", "msgpack"])
+def test_a_model_that_would_not_read_a_field_that_it_writes_is_refused(url, topic, codec):
+    one_way = by_alias(serialization_alias="N")
+    for kind in one_way, pydantic.create_model("Outer", type=(list[one_way], [{"type": "model"}])):
+        with pytest.raises(tailrace.InvalidArgumentError, match="n is written as 'N'"):
+            tailrace.Consumer(url, topic, value_type=kind, codec=codec)
+    choices = pydantic.AliasChoices("other", "N")
+    for kind in by_alias(alias="N"), by_alias(serialization_alias="N", validation_alias=choices):
+        data = FieldEncoder("value", codec).encode([kind(N=5)])
+        assert FieldDecoder("value_type", list[kind], codec).decode(data)[0].n == 5
+    with pytest.raises(msgspec.ValidationError, match="n is written as 'N'"):
+        FieldDecoder("value_type", list[one_way], codec).decode(data)
 
 
 @pytest.mark.parametrize("one", [{"a": 1}, "text", USER, pd.DataFrame({"a": [1]})], ids=type)
