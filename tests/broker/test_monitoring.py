@@ -16,6 +16,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import tailrace
 from loadtest import servers
+from loadtest.cluster import EtcdProcess
 from tests.queues.support import take
 from tests.support import ROOT, Raw, info, produce, records, stopped, values, wait_until
 
@@ -237,7 +238,21 @@ def test_the_log_is_json_lines_and_rotates(serve, tmp_path):
     assert {path.name for path in logs.iterdir()} <= {"tailrace.log", "tailrace.log.1"}
 
 
-def test_prometheus_takes_the_metrics_and_the_rules_and_fires_an_alert(serve, need, tmp_path):
+@pytest.fixture
+def lone_node(serve, need, tmp_path):
+    """Starts a cluster of one node without waiting for it, and yields its metrics' address."""
+    need("etcd")
+    with contextlib.closing(EtcdProcess(tmp_path)) as etcd:
+        address, listen = (f"127.0.0.1:{servers.free_port()}" for _ in range(2))
+        settings = {"cluster_etcd": etcd.url, "node_id": 1, "metrics_listen": address}
+        flags = (f"--set={name}={value}" for name, value in settings.items())
+        serve("--workers", 1, *flags, listen=f"tcp://{listen}", data="node", wait=False)
+        yield address
+
+
+def test_prometheus_takes_the_metrics_and_the_rules_and_fires_an_alert(
+    serve, need, tmp_path, lone_node
+):
     tiering = "--set", f"tier_url=file://{tmp_path}/bucket", "--set", "log_tiered=true"
     broker = Watched(serve, "--workers", 1, "--set", "kafka_listen=127.0.0.1:0", *tiering)
     rules = ROOT / "deploy/alerts.yml"
@@ -258,7 +273,7 @@ def test_prometheus_takes_the_metrics_and_the_rules_and_fires_an_alert(serve, ne
     documented = set(re.findall(r"`(\w+)`", (ROOT / "docs/monitoring.md").read_text()))
     assert set(re.findall(r"# TYPE tailrace_(\w+)", text)) <= documented
 
-    job = {"job_name": "tailrace", "static_configs": [{"targets": [broker.address]}]}
+    job = {"job_name": "tailrace", "static_configs": [{"targets": [broker.address, lone_node]}]}
     timing = {"scrape_interval": "200ms", "evaluation_interval": "200ms"}
     config = {"global": timing, "rule_files": [str(rules)], "scrape_configs": [job]}
     (tmp_path / "prometheus.yml").write_text(json.dumps(config))
@@ -272,15 +287,15 @@ def test_prometheus_takes_the_metrics_and_the_rules_and_fires_an_alert(serve, ne
             return json.load(reply)["data"]["result"]
 
     with servers.running(command, port):
-        wait_until(lambda: query("tailrace_ready == 1"))
+        wait_until(lambda: query("sum(tailrace_ready) == 2"))
         panels = json.loads((ROOT / "deploy/grafana.json").read_text())["panels"]
         for expression in (target["expr"] for panel in panels for target in panel["targets"]):
-            filled = expression.replace("$instance", ".*").replace("$__rate_interval", "1m")
-            if "tailrace_cluster_" in filled:  # A single node has none of these.
-                assert query(filled) == []
+            instance = lone_node if "tailrace_cluster_" in expression else broker.address
+            filled = expression.replace("$instance", instance).replace("$__rate_interval", "1m")
+            found = wait_until(lambda asked=filled: query(asked))
+            if instance == lone_node:
+                assert [series["value"][1] for series in found] == ["0"], filled
                 assert set(re.findall(r"tailrace_(\w+)", filled)) <= documented
-            else:
-                wait_until(lambda asked=filled: query(asked))
         assert query('ALERTS{alertname="TailraceProcessRestarted"}') == []
         os.kill(info(broker.url).workers[0].pid, signal.SIGKILL)
         wait_until(lambda: query('ALERTS{alertname="TailraceProcessRestarted"}'))
