@@ -39,7 +39,7 @@ from tailrace.workers.wal.manifest import Manifest
 
 OnVisible = Callable[[TailraceError | None], None]
 _NOTHING = memoryview(b"")
-_BUCKET_SECONDS = 5.0
+_DOWNLOAD_SECONDS = 5.0
 
 
 class Read(NamedTuple):
@@ -402,7 +402,7 @@ class Partition(ABC):
                 uncached.load(loaded := asyncio.Event())
                 on_slow()
                 try:
-                    await asyncio.wait_for(loaded.wait(), _BUCKET_SECONDS)
+                    await asyncio.wait_for(loaded.wait(), _DOWNLOAD_SECONDS)
                 except TimeoutError:
                     raise uncached from None
 
