@@ -78,30 +78,57 @@ def _parts_getter(kind: type) -> Callable[[Any], Iterable[object]]:
 
 
 @functools.lru_cache(MAX_KNOWN_TYPES)
+def serializer_of(model: Any) -> Any:
+    """Return the model's serializer, unless a field that it writes would be read as another."""
+    for fields, by_alias in _field_sets(model.__pydantic_core_schema__, by_alias=False):
+        renamed = {name for name, field in fields.items() if name not in _read_as(field, name)}
+        for name, field in () if by_alias else fields.items():
+            for alias in renamed.intersection(_read_as(field, name)):
+                raise TypeError(
+                    f"its field {alias} would be read back as {name}, which has that alias; "
+                    "set serialize_by_alias=True in its model_config"
+                )
+    return model.__pydantic_serializer__
+
+
+@functools.lru_cache(MAX_KNOWN_TYPES)
 def validator_of(model: Any) -> Any:
     """Return the model's validator, unless it would miss a field that the model has written."""
-    for name, field in _fields_written_by_alias(model.__pydantic_core_schema__, by_alias=False):
-        alias, read = field.get("serialization_alias", name), field.get("validation_alias")
-        paths = [read, *read] if isinstance(read, list) else [[read]]  # A path, or several.
-        if alias != name and [alias] not in paths:
-            raise TypeError(
-                f"its field {name} is written as {alias!r}, and is not read by that name; give "
-                "the field an `alias`, or add that name to its `validation_alias`"
-            )
+    for fields, by_alias in _field_sets(model.__pydantic_core_schema__, by_alias=False):
+        for name, field in fields.items() if by_alias else ():
+            if (alias := field.get("serialization_alias", name)) not in (
+                name,
+                *_read_as(field, name),
+            ):
+                raise TypeError(
+                    f"its field {name} is written as {alias!r}, and is not read by that name; give "
+                    "the field an `alias`, or add that name to its `validation_alias`"
+                )
     return model.__pydantic_validator__
 
 
-def _fields_written_by_alias(schema: object, *, by_alias: bool) -> Iterator[tuple[str, Any]]:
-    """Walk a core schema. That has no cycle, since it names a recursive model by reference."""
+def _read_as(field: Any, name: str) -> list[str]:
+    """Return the keys that a field is read from. Its alias is a key, a path, or several paths."""
+    if isinstance(alias := field.get("validation_alias", name), str):
+        return [alias]
+    paths = alias if isinstance(alias[0], list) else [alias]
+    return [path[0] for path in paths if len(path) == 1]
+
+
+def _field_sets(schema: object, *, by_alias: bool) -> Iterator[tuple[dict[str, Any], bool]]:
+    """Yield the fields of each class in a core schema, and whether they are written by alias.
+
+    A schema has no cycle, since it names a recursive model by reference.
+    """
     if isinstance(schema, dict) and isinstance(kind := schema.get("type"), str):
         if "config" in schema:
             by_alias = schema["config"].get("serialize_by_alias", False)
-        if by_alias and kind in ("model-fields", "typed-dict"):
-            yield from schema["fields"].items()
-        elif by_alias and kind == "dataclass-field":
-            yield schema["name"], schema
+        if kind in ("model-fields", "typed-dict"):
+            yield schema["fields"], by_alias
+        elif kind == "dataclass-args":
+            yield {each["name"]: each for each in schema["fields"]}, by_alias
         schema = [each for key, each in schema.items() if key not in _APPLICATION_DATA]
     elif isinstance(schema, dict):
         schema = list(schema.values())
     for each in schema if isinstance(schema, list | tuple) else ():
-        yield from _fields_written_by_alias(each, by_alias=by_alias)
+        yield from _field_sets(each, by_alias=by_alias)

@@ -9,7 +9,7 @@ import math
 import re
 import sys
 from collections.abc import Callable, Iterator
-from datetime import datetime
+from datetime import UTC, datetime
 from enum import Enum
 from typing import Any, Literal, Protocol
 
@@ -20,6 +20,7 @@ from tailrace._client.class_checks import (
     check_attributes,
     check_inner_attributes,
     is_array_type,
+    serializer_of,
     validator_of,
 )
 from tailrace._protocol.errors import InvalidArgumentError, InvalidRecordError
@@ -39,6 +40,7 @@ _TEXT_KEYS = {
     f"{name}Type" for name in ("UUID", "DateTime", "Date", "Time", "TimeDelta", "Decimal")
 }
 """The types that JSON has as strings, by msgspec's names. As keys, they have no quotes."""
+_FRACTION = re.compile(r"\.(\d+)")
 _NOT_FINITE = re.compile(rb"\xcb[\x7f\xff][\xf0-\xff]")
 """How msgpack begins a NaN or an infinity. Other bytes can look the same."""
 
@@ -79,7 +81,7 @@ def _is_not_finite(value: object) -> bool:
 
 def _dump_model(model: Any) -> object:
     """Return a pydantic model's JSON form, unless pydantic has dropped a value from that."""
-    dump = model.__pydantic_serializer__.to_python
+    dump = serializer_of(model.__class__).to_python
     text = to_json(plain := dump(model, mode="json", round_trip=True))
     is_masked = b"*" * 10 in text
     for each in _leaves(dump(model, round_trip=True)) if is_masked or b"null" in text else ():
@@ -144,12 +146,27 @@ def _check_finite(value: object) -> None:
         raise ValueError(f"JSON cannot hold the float {each}; use None, or codec='msgpack'")
 
 
+def time_key(text: str) -> str:
+    """Give an ISO 8601 time one spelling, whatever its unit was: that of a `datetime`."""
+
+    def fraction(found: re.Match[str]) -> str:
+        digits = found[1].rstrip("0")
+        return digits and "." + digits.ljust(6 if len(digits) <= 6 else 9, "0")
+
+    return _FRACTION.sub(fraction, text).replace("+00:00", "Z")
+
+
 def _to_key(value: object) -> bytes:
-    """Write a UUID or a date as its text, and 7.0 as 7, so that they meet their equals."""
+    """Write a UUID or a time as its text, and 7.0 as 7, so that they meet their equals."""
     if isinstance(value, float) and value.is_integer():
         value = int(value)
-    data = _to_sorted_json(value)
-    return str.encode(msgspec.json.decode(data)) if data.startswith(b'"') else data
+    elif isinstance(value, datetime) and value.tzinfo:
+        value = value.astimezone(UTC)
+    if not (data := _to_sorted_json(value)).startswith(b'"'):
+        return data
+    text: str = msgspec.json.decode(data)
+    is_time = isinstance(value, datetime) or type(value).__name__ == "datetime64"
+    return (time_key(text) if is_time else text).encode()
 
 
 def _as_it_is(value: Any) -> Any:

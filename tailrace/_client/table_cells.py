@@ -5,6 +5,7 @@ a decimal or a UUID is text, and bytes are base64. A map is a list of keys and v
 """
 
 import re
+import sys
 from collections.abc import Callable, Mapping
 from decimal import Decimal
 from fractions import Fraction
@@ -101,16 +102,25 @@ def stored_type(kind: pa.DataType, depth: int = 0) -> pa.DataType:
     raise TypeError(f"a record cannot hold the type {kind}; cast it")
 
 
-def check_order(field: pa.Field) -> None:
-    """No record says what the order of a categorical is. Polars has it in the field's metadata."""
-    kind, is_listed = field.type, any(key.startswith(b"_PL_ENUM") for key in field.metadata or ())
-    if types.is_dictionary(kind) and kind.ordered and not is_listed:
+def listed_categories(field: pa.Field) -> pa.Array | None:
+    """Return the categories of a Polars `Enum`. Refuse any other order, which no record has."""
+    kind = field.type
+    if types.is_dictionary(kind) and kind.ordered and (polars := sys.modules.get("polars")):
+        (own,) = polars.from_arrow(pa.schema([field]).empty_table()).dtypes
+        if isinstance(own, polars.Enum):
+            return pa.array(own.categories.to_list(), _TEXT)
+    _check_unordered(field)
+    return None
+
+
+def _check_unordered(field: pa.Field) -> None:
+    if types.is_dictionary(field.type) and field.type.ordered:
         raise TypeError(
-            f"{field.name!r} is ordered, but neither the schema nor a record has its order; "
+            f"{field.name!r} is ordered, but no record has its order; "
             "read it unordered, and then set its categories"
         )
-    for index in range(kind.num_fields):
-        check_order(kind.field(index))
+    for index in range(field.type.num_fields):
+        _check_unordered(field.type.field(index))
 
 
 def python_type(stored: pa.DataType) -> Any:

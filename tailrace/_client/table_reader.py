@@ -9,8 +9,9 @@ from typing import Any, get_args
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from tailrace._client import table_cells
+from tailrace._client import table_cells, table_pandas
 from tailrace._client.codecs import Codec, FieldDecoder, FieldEncoder
 from tailrace._client.typed_reader import decode_each, invalid_value
 from tailrace._protocol.errors import InvalidArgumentError, InvalidValueError
@@ -32,8 +33,7 @@ class _TypedRows:
     def __init__(self, schema: pa.Schema, codec: Codec) -> None:
         self._schema = schema
         self._stored = stored = table_cells.stored_type(pa.struct(list(schema)))
-        for field in schema:
-            table_cells.check_order(field)
+        self._categories = list(map(table_cells.listed_categories, schema))
         self._struct = table_cells.row_type(
             {f.name: table_cells.python_type(f.type) for f in stored}
         )
@@ -47,6 +47,14 @@ class _TypedRows:
             stored = [pa.array(list(map(attrgetter(name), rows)), f.type) for name, f in fields]
         else:
             stored = pa.array(rows, self._stored).flatten()
+        for column, listed in zip(stored, self._categories, strict=True):
+            if (
+                listed is not None
+                and not pc.all(pc.is_in(column.drop_null(), listed), min_count=0).as_py()
+            ):
+                raise ValueError(
+                    f"{column[0].as_py()!r:.100} is not among the categories of its Enum"
+                )
         columns = list(map(table_cells.from_stored, stored, self._schema.types))
         for field, column in zip(self._schema, columns, strict=True):
             if column.null_count and not field.nullable:
@@ -67,7 +75,7 @@ class TableReader:
         self._would_raise = would_raise
         if schema is not None:
             try:
-                schema = pa.schema(schema)
+                schema = table_pandas.with_index_fields(pa.schema(schema))
                 self._typed_rows = _TypedRows(schema, codec)
             except (TypeError, ValueError, pa.ArrowException) as cause:
                 raise InvalidArgumentError(f"schema is no usable Arrow schema: {cause}") from None

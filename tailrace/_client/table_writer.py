@@ -2,22 +2,19 @@
 
 import contextlib
 import functools
-import re
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, Self
 
-import numpy as np
 import pyarrow as pa
 
-from tailrace._client import table_cells
-from tailrace._client.codecs import FieldEncoder, name_of, to_msgpack
+from tailrace._client import table_cells, table_pandas
+from tailrace._client.codecs import FieldEncoder, name_of, time_key, to_msgpack
 from tailrace._client.table_json import json_rows
 from tailrace._protocol.errors import InvalidArgumentError, InvalidRecordError
 from tailrace._protocol.limits import MIB
 
 _CHUNK_ROWS, _CHUNK_BYTES = 16_384, 2 * MIB
 _IN_MEMORY = ("pandas", "polars", "pyarrow")
-_UNNAMED_INDEX = re.compile(r"__index_level_\d+__")
 
 
 class EncodedRows(NamedTuple):
@@ -41,7 +38,7 @@ class TableWriter:
         except (pa.ArrowException, ValueError, OverflowError) as cause:
             advice = "; use to_frame()" if hasattr(table, "to_frame") else ""
             raise InvalidRecordError(f"the table has no Arrow form: {cause}{advice}") from cause
-        self._names = [name for name in stream.schema.names if not _UNNAMED_INDEX.fullmatch(name)]
+        self._names = [name for name in stream.schema.names if not table_pandas.is_stand_in(name)]
         if not self._names or len(set(self._names)) < len(self._names):
             raise InvalidRecordError(f"a table needs columns with distinct names: {self._names}")
         if key is not None and key not in self._names:
@@ -71,6 +68,8 @@ class TableWriter:
         values, keys = self._encode(columns), None
         if self._key is not None:
             plain = table_cells.to_list(columns[self._names.index(self._key)])
+            if _holds_times(batch[self._key].type):
+                plain = [each and time_key(each) for each in plain]
             keys = list(map(self._keys.encode, plain))
         self._taken_rows += len(values)
         return EncodedRows(values, keys)
@@ -93,6 +92,11 @@ class TableWriter:
             error.add_note(f"Up to the first {self._taken_rows:,} rows of the table were sent.")
 
 
+def _holds_times(kind: pa.DataType) -> bool:
+    kind = kind.value_type if pa.types.is_dictionary(kind) else kind
+    return bool(pa.types.is_timestamp(kind) or pa.types.is_time(kind))
+
+
 def _prepared(table: Any) -> object:
     """Keep what the frame's own conversion to Arrow would drop, or refuse it."""
     library = {kind.__module__.partition(".")[0] for kind in type(table).__mro__}
@@ -102,45 +106,8 @@ def _prepared(table: Any) -> object:
         for name in (name for name, kind in table.schema.items() if str(kind) == "Object"):
             raise ValueError(f"column {name!r} holds Python objects; cast it to text")
     elif "pandas" in library:
-        made = pa.Table.from_pandas(table.rename_axis(_index_names(table)), preserve_index=True)
-        for (name, column), array in zip(table.items(), made.columns, strict=False):
-            if column.dtype == object and _was_coerced(column, array):
-                raise InvalidRecordError(
-                    f"column {name!r} has values that would change as {array.type}; "
-                    "give it one type, as with pd.to_datetime"
-                )
-        return made
+        return table_pandas.to_arrow(table)
     return table
-
-
-def _was_coerced(column: Any, array: pa.ChunkedArray) -> bool:
-    """Arrow takes a time for a date, a naive time for one in UTC, and text for bytes."""
-    is_suspect = pa.types.is_temporal(array.type) or table_cells.is_binary(array.type)
-    return is_suspect and bool(column.dropna().tolist() != array.drop_null().to_pylist())
-
-
-def _index_names(frame: Any) -> list[object]:
-    """Name the levels to keep. Arrow leaves out the others, and any that a column has named."""
-    names = list(frame.index.names)
-    index = frame.index.set_names([None] * len(names))  # Or a number could be taken for a name.
-    for n, name in enumerate(names):
-        level = index.get_level_values(n)
-        if name is None:
-            if level.dtype.kind in "iu" and np.array_equal(level, np.arange(len(level))):
-                continue
-            is_level = names[1:] or "index" in list(frame.columns)  # As `reset_index` names it.
-            names[n] = name = f"level_{n}" if is_level else "index"
-        if name in list(frame.columns) and not _has_same_values(level, frame[name]):
-            raise InvalidRecordError(
-                f"the table's index differs from its column {name!r}; rename one of them"
-            )
-    return names
-
-
-def _has_same_values(level: Any, column: Any) -> bool:
-    """Compare as Python does, so that the kinds of integer and of missing value do not count."""
-    one, other = (each.astype(object).to_numpy(na_value=None) for each in (level, column))
-    return np.array_equal(one, other)
 
 
 @contextlib.contextmanager

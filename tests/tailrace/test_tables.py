@@ -261,9 +261,46 @@ def test_a_column_of_objects_of_one_kind_is_sent(url, topic):
 
 
 def test_the_reader_is_told_of_a_column_that_no_record_has(url, topic, caplog):
-    send(url, topic, frame := pd.DataFrame({"v": [1]}, ["label"]))
-    read(url, topic, pa.Schema.from_pandas(frame))
-    assert "fields ['__index_level_0__']" in caplog.text
+    send(url, topic, pd.DataFrame({"v": [1]}))
+    read(url, topic, pa.schema([("w", pa.int64())]))
+    assert "fields ['w']" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "index",
+    [
+        pd.RangeIndex(1, 4, name="id"),
+        pd.RangeIndex(10, 40, 10),
+        pd.Index([7, 3, 4]),
+        pd.Index(["a", "b", "c"]),
+        pd.MultiIndex.from_arrays([[5, 5, 6], ["a", "b", "a"]], names=[None, "letter"]),
+    ],
+    ids=range(5),
+)
+def test_a_frames_schema_gives_each_row_its_own_index_back(url, topic, index):
+    frame = pd.DataFrame({"n": [10, 20, 30]}, index)
+    send(url, topic, frame[::-1])
+    back = read(url, topic, pa.Schema.from_pandas(frame)).to_pandas()
+    assert list(back["n"].items()) == list(frame["n"][::-1].items())
+    assert back.index.names == index.names
+
+
+def test_a_frames_schema_adds_no_index_that_repeats_a_column(url, topic):
+    send(url, topic, frame := pd.DataFrame({"shop": ["a"]}).set_index("shop", drop=False))
+    assert read(url, topic, pa.Schema.from_pandas(frame)).to_pandas()["shop"].to_dict() == {0: "a"}
+
+
+@pytest.mark.parametrize("unit", ["s", "ms", "us", "ns"])
+@pytest.mark.parametrize("zone", [None, "UTC", "Asia/Tokyo"])
+def test_a_time_is_the_same_key_in_any_unit_and_zone(url, topic, unit, zone):
+    times = pd.Series([pd.Timestamp(NOON, tz=zone), pd.Timestamp(NANOSECONDS, tz=zone)])
+    frame = pd.DataFrame({"at": times.dt.as_unit(unit)})
+    send(url, topic, frame, key="at")
+    produce(url, topic, [None] * 2, keys=list(frame["at"]))
+    others = [frame["at"][0].to_pydatetime(), *([] if zone else frame["at"].to_numpy()[1:])]
+    produce(url, topic, [None] * len(others), keys=others)
+    keys = [record.key for record in records(url, topic)]
+    assert keys == (keys[:2] * 3)[: len(keys)]
 
 
 def test_an_ordered_categorical_does_not_come_back_in_a_wrong_order(url, topic):
@@ -275,6 +312,9 @@ def test_an_ordered_categorical_does_not_come_back_in_a_wrong_order(url, topic):
             read(url, topic, pa.schema([field]))
     listed = pl.Schema({"c": pl.Enum(["lo", "hi"])}).to_arrow()
     assert pl.from_arrow(read(url, topic, listed))["c"].sort().to_list() == ["lo", "hi"]
+    produce(url, topic, [{"c": None}, {"c": "mid"}])
+    with pytest.raises(tailrace.InvalidValueError, match="'mid' is not among"):
+        read(url, topic, listed)
 
 
 def test_tables_and_objects_agree_on_durations_and_uuids(url, topic):

@@ -163,6 +163,11 @@ def test_a_key_has_the_same_bytes_from_send_and_from_a_table(url, topic, key):
     assert records(url, topic, key_type=type(key))[0].key == key
 
 
+class Crossed(pydantic.BaseModel):
+    id: int = pydantic.Field(alias="uuid")
+    old_id: int = pydantic.Field(alias="id")
+
+
 def nested(depth):
     value = []
     for _ in range(depth):
@@ -184,6 +189,7 @@ def nested(depth):
         ({"a": Account(5)}, "private attribute _balance of Account"),
         (attrs.make_class("Tally", {"_n": attrs.field(init=False, default=0)})(), "attribute _n"),
         ({"a": enum.Enum("Bank", {"OURS": Account(5)}).OURS}, "_balance of Account"),
+        (Crossed(uuid=1, id=2), "field id would be read back as old_id"),
         ({True: 1}, "cannot hold the key True"),
         ({"a": {None: 1}}, "cannot hold the key None"),
         ({(1, 2): 1}, "cannot hold the key"),
@@ -195,7 +201,7 @@ def nested(depth):
         (np.ma.masked_array([1], [True]), "mask"),
         (pd.DataFrame({"a": [1]}), "use send_table"),
     ],
-    ids=range(21),
+    ids=range(22),
 )
 def test_a_value_that_cannot_be_encoded_raises_at_send_and_stores_nothing(url, topic, value, words):
     with tailrace.Producer(url) as producer:
