@@ -19,7 +19,7 @@ from tailrace.celery.bindings import ExchangeBinding
 from tailrace.celery.clients import SharedClients, shared_clients
 from tailrace.celery.mailboxes import CeleryMailbox, record_key
 from tailrace.celery.options import TransportOptions
-from tailrace.celery.revokes import revoked_ids
+from tailrace.celery.revokes import revoked_keys
 
 EXCHANGE_TYPES = frozenset({"direct", "topic", "fanout"})
 _RESULT_QUEUE = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
@@ -112,9 +112,9 @@ class ChannelExchanges:
             clients.producer.send(topic, body, headers=headers, deliver_at=due_at)
             for topic in list(map(clients.ensure_queue, queues))
         ]
-        if self._own_topic(exchange) == topics.BROADCASTS and (ids := revoked_ids(message)):
+        if self._own_topic(exchange) == topics.BROADCASTS and (keys := revoked_keys(message)):
             revokes = clients.ensure_revokes()
-            clients.producer.send_many(revokes, [b""] * len(ids), keys=ids).result()
+            clients.producer.send_many(revokes, [b""] * len(keys), keys=keys).result()
         if shared:
             topic, key = clients.ensure_ephemeral(shared), record_key(exchange, routing_key)
             receipts.append(clients.producer.send(topic, body, key=key, headers=headers))

@@ -1,14 +1,16 @@
 """Keeps Celery's revokes in a topic, since a worker forgets them sooner than a task may be due.
 
-A record's key is a task's id, and its timestamp is the time of the revoke.
+A record's key is JSON: a task's id, or a stamp's name and value. Its timestamp is the revoke's.
 """
 
+import math
 import time
 from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
 from kombu import serialization
+from kombu.utils import json
 from kombu.utils.functional import maybe_list
 
 from tailrace import Consumer, Record
@@ -21,14 +23,25 @@ _STALE_SECONDS = 1.0
 """A revoke that is newer than this reaches a running worker as a command."""
 
 
-def revoked_ids(message: dict[str, Any]) -> list[str]:
-    """Return the tasks that a command of this process revokes on every worker."""
+def _keys_of(task_ids: object, stamps: dict[str, Any]) -> list[bytes]:
+    stamped = [[name, each] for name, some in stamps.items() for each in maybe_list(some) or ()]
+    return [json.dumps(each).encode() for each in (*(maybe_list(task_ids) or ()), *stamped)]
+
+
+def revoked_keys(message: dict[str, Any]) -> list[bytes]:
+    """Return what a command of this process revokes on every worker."""
     command = serialization.loads(
         message["body"], message["content_type"], message["content_encoding"], force=True
     )
-    if command.get("method") != "revoke" or command.get("destination") or command.get("pattern"):
+    if command.get("destination") or command.get("pattern"):
         return []
-    return list(map(str, maybe_list(command["arguments"].get("task_id")) or ()))
+    if command.get("method") == "revoke":
+        return _keys_of(command["arguments"].get("task_id"), {})
+    if command.get("method") == "revoke_by_stamped_headers":
+        if isinstance(stamps := command["arguments"]["headers"], list):  # From the command line.
+            stamps = dict(each.split("=")[:2] for each in stamps)
+        return _keys_of(None, stamps)
+    return []
 
 
 class RevokeTable(TopicTable):
@@ -52,10 +65,12 @@ class RevokeTable(TopicTable):
         if len(self._times_ms) > MAX_REVOKES:
             self._times_ms.popitem(last=False)
 
-    def remind_worker(self, task_id: object, task: Record[Any, Any]) -> None:
+    def remind_worker(self, headers: dict[str, Any], sent_ms: int) -> None:
         """Have Celery discard a revoked task. One that was sent after the revoke is a new task."""
-        revoked_ms = self._times_ms.get(str(task_id).encode(errors="replace"))
-        if revoked_ms is not None and task.timestamp_ms <= revoked_ms:
-            from celery.worker import state
+        if self._times_ms and isinstance(task_id := headers.get("id"), str):
+            stamps = headers.get("stamps")
+            keys = _keys_of(task_id, stamps if isinstance(stamps, dict) else {})
+            if any(sent_ms <= self._times_ms.get(key, -math.inf) for key in keys):
+                from celery.worker import state
 
-            state.revoked.add(task_id)
+                state.revoked.add(task_id)

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any
 
-from tailrace import Consumer, Record, TailraceError, UnknownTopicError
+from tailrace import Consumer, LogRewoundError, Record, TailraceError, UnknownTopicError
 
 
 class TopicTable(ABC):
@@ -28,7 +28,7 @@ class TopicTable(ABC):
         """The caller holds the lock."""
         try:
             self._read_to_end()
-        except UnknownTopicError:  # The topic has been deleted since the last read.
+        except (UnknownTopicError, LogRewoundError):  # It has been deleted, or restored.
             self._read_to_end()
 
     def _read_to_end(self) -> None:

@@ -10,10 +10,12 @@ from kombu.exceptions import OperationalError
 
 import tailrace
 from loadtest import servers
+from tailrace.celery.clients import shared_clients
 from tailrace.celery.options import parse_options
 from tailrace.celery.topics import queue_topic
 from tests.adapters.celery_app import ODD_QUEUES, make_app
 from tests.adapters.support import Site
+from tests.backup.support import restoring_afterwards
 from tests.support import cli, wait_until
 
 pytestmark = pytest.mark.slow
@@ -173,7 +175,9 @@ def test_a_revoke_holds_although_no_worker_has_heard_it(own_site, name):
     site = own_site
     ready, delayed = site.send("mark", name, "ready"), site.send("mark", name, "due", countdown=1)
     site.send("mark", name, "other")
+    site.app.tasks["mark"].si(name, "stamped").stamp(batch="7").apply_async()
     ready.revoke()
+    site.app.control.revoke_by_stamped_headers({"batch": ["6", "7"]})
     site.app.control.revoke([delayed.id, "reused"])
     time.sleep(0.002)  # Timestamps are milliseconds.
     site.send("mark", name, "sent after the revoke", task_id="reused")
@@ -181,7 +185,25 @@ def test_a_revoke_holds_although_no_worker_has_heard_it(own_site, name):
     site.await_notes(name, 2)
     site.await_counts("celery")
     assert [note["value"] for note in site.notes(name)] == ["other", "sent after the revoke"]
-    wait_until(lambda: site.log().count("Discarding revoked task") == 2)
+    wait_until(lambda: site.log().count("Discarding revoked task") == 3)
+
+
+def test_a_worker_outlasts_a_restore_that_takes_a_revoke_back(tmp_path, name):
+    with (
+        tailrace.EmbeddedBroker(tmp_path / "data", workers=1) as broker,
+        CelerySite(broker.url, tmp_path) as site,
+    ):
+        site.start("only", "solo", ["celery"], *ALONE)
+        site.send("mark", name)
+        site.await_notes(name)
+        with restoring_afterwards(broker, tmp_path / "backup", "other", [b""]):
+            site.app.control.revoke("forgotten")
+            (
+                table := shared_clients(parse_options([site.app.conf.broker_url], {})).revokes
+            ).refresh()
+        wait_until(lambda: table.refresh() or not table._times_ms)
+        site.send("mark", name)
+        site.await_notes(name, 2)
 
 
 def test_a_worker_is_told_to_take_a_queue_to_revoke_and_to_leave_the_queue(site, name):
