@@ -1,6 +1,7 @@
 """DescribeConfigs, AlterConfigs and IncrementalAlterConfigs: our settings under Kafka's names."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
 import msgspec
@@ -176,10 +177,25 @@ async def _alter_group(
     await caller.ask(configure, GroupConfigs)
 
 
+def _check_form(resource: Fields, mentions: int) -> None:
+    """Refuse a change whose meaning is in doubt, as Kafka does."""
+    if not resource.resource_name:
+        raise InvalidArgumentError("the topic or the group has no name")
+    if mentions > 1:
+        raise InvalidArgumentError(f"the request names {resource.resource_name!r:.100} twice")
+    if len({each.name for each in resource.configs}) < len(resource.configs):
+        raise InvalidArgumentError("the request names a config twice")
+    for each in resource.configs:
+        if each.value is None and each.get("config_operation") != _DELETE:
+            raise InvalidArgumentError(f"{each.name!r:.100} needs a value, unless it is deleted")
+
+
 async def alter(caller: Caller, request: Fields, *, incremental: bool) -> Fields:
     responses = []
+    mentions = Counter((each.resource_type, each.resource_name) for each in request.resources)
     for resource in request.resources:
         try:
+            _check_form(resource, mentions[resource.resource_type, resource.resource_name])
             change = _alter_group if resource.resource_type == _GROUP else _alter_topic
             await change(caller, resource, request, incremental)
             responses.append(_result(resource, None))

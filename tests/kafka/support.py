@@ -71,7 +71,9 @@ _FIELDS = {
     "protocols": [{"name": "range", "metadata": b"\0\0\0\0\0\1\0\1t\xff\xff\xff\xff"}],
     "assignments": [{"member_id": "m", "assignment": bytes(10)}],
     "members": [{"member_id": "m"}],
-    "resources": [{"resource_type": 2, "resource_name": "fuzzed", "configs": [{"name": "a"}]}],
+    "resources": [
+        {"resource_type": 2, "resource_name": "fuzzed", "configs": [{"name": "a", "value": "1"}]}
+    ],
 }
 _NUMBERED = [{"topic": "fuzzed", "partitions": [0]}]
 _SHARED = {"topic_id": uuid_of(4), "partitions": [{}]}

@@ -1,6 +1,8 @@
-"""The topic configs of Kafka's that change nothing a client sees. A topic only keeps them.
+"""The topic configs of Kafka's that a topic only keeps, since they tune what Tailrace lacks.
 
-They are stored among its settings, under `PREFIX` and Kafka's name.
+They are stored among its settings, under `PREFIX` and Kafka's name. A client can tell that one of
+them has no effect: a queue drops no job, so `errors.deadletterqueue.group.enable` cannot keep dead
+letters out of a topic. docs/kafka.md lists that among the differences.
 """
 
 import re

@@ -9,7 +9,7 @@ from tailrace._protocol.records import layout
 from tests.kafka.differential.probe import codes_in, records_of, seen
 from tests.kafka.differential.transactions import Transactor
 from tests.kafka.support import batch_epochs, end_of_epoch, leader_epoch
-from tests.kafka.wire import Wire, fetching
+from tests.kafka.wire import KEYS, Wire, fetching
 from tests.support import kafka_batch, producer_batch, wait_until
 
 SCENARIOS = {}
@@ -37,6 +37,24 @@ def alter(p, step, name, operation, value=None, topic=None, **fields):
     configs = [{"name": name, "config_operation": operation, "value": value}]
     resource = {"resource_type": 2, "resource_name": topic or p.name, "configs": configs}
     p.ask(step, "IncrementalAlterConfigs", resources=[resource], **fields)
+
+
+@scenario
+def api_versions(p):
+    """Kafka lists no unstable version, unless it is told to."""
+    software = {"client_software_name": "probe", "client_software_version": "1.0"}
+    answer = p.call("ApiVersions", **software)
+    listed = {each.api_key: each for each in answer.api_keys}
+    for name, key in KEYS.items():
+        p.note(f"the lowest of {name}", listed[key].min_version)
+        p.note(f"the highest of {name}", listed[key].max_version)
+    levels = {each.name: each.max_version_level for each in answer.finalized_features}
+    for name in ("group.version", "share.version", "transaction.version"):
+        p.note(name, levels[name])
+    for version in range(4):
+        p.note(f"by version {version}", codes_in(p.call("ApiVersions", version, **software)))
+    for field in software:
+        p.note(f"a bad {field}", codes_in(p.call("ApiVersions", **software | {field: "a b"})))
 
 
 @scenario
@@ -157,6 +175,59 @@ def configs(p):
     p.note("appended", sorted(shown["cleanup.policy"].value.split(",")))
     alter(p, "delete a kept one", "segment.index.bytes", 1)
     p.note("deleted", seen(configs_of(p)["segment.index.bytes"]))
+
+
+@scenario
+def replaced_configs(p):
+    """AlterConfigs resets what it omits. Kafka never answers one that names a topic twice."""
+
+    def resource(*configs, name=p.name, kind=2):
+        listed = [{"name": key, "value": value} for key, value in configs]
+        return {"resource_type": kind, "resource_name": name, "configs": listed}
+
+    def replace(step, *resources, version=None, **fields):
+        p.ask(step, "AlterConfigs", version, resources=resources, **fields)
+        shown = configs_of(p)
+        p.note(f"{step}: then", [seen(shown[name]) for name in watched])
+
+    watched = "retention.ms", "retention.bytes", "segment.jitter.ms", "compression.type"
+    p.create(retention_bytes="5000", segment_jitter_ms="7")
+    for version in range(3):
+        given = ("retention.ms", f"100{version}"), ("compression.type", "lz4")
+        replace(f"by version {version}", resource(*given), version=version)
+    good = ("retention.bytes", "9")
+    replace("only validate", resource(good), validate_only=True)
+    replace("only validate a bad one", resource(("retention.ms", "soon")), validate_only=True)
+    for step, bad in {
+        "an unknown one": ("nope", "1"),
+        "a bad value": ("retention.ms", "soon"),
+        "a config twice": good,
+        "a null value": ("retention.ms", None),
+    }.items():
+        replace(step, resource(good, bad))
+    kept = resource(("segment.jitter.ms", "3"))
+    replace("beside no such topic", resource(good, name=f"{p.name}-not"), kept)
+    replace("an empty name", resource(good, name=""))
+    replace("an unknown kind", resource(good, kind=99))
+    replace("none", resource())
+    p.call("AlterConfigs", resources=[resource(("cleanup.policy", "compact"))])
+    p.call("AlterConfigs", resources=[resource()])
+    p.note("an omitted cleanup policy", configs_of(p)["cleanup.policy"].value)
+
+    group = {"resource_type": 32, "resource_name": p.name}
+    group["configuration_keys"] = ["share.auto.offset.reset", "share.delivery.count.limit"]
+    for name, value in zip(group["configuration_keys"], ("earliest", "3"), strict=True):
+        p.ask(f"a group's {name}", "AlterConfigs", resources=[resource((name, value), kind=32)])
+        p.ask(f"a group's {name}: then", "DescribeConfigs", resources=[group])
+
+    once = [{"name": "retention.ms", "value": "1"}]
+    for step, lists in {
+        "a config twice": [once * 2],
+        "a topic twice": [once, once],
+        "a null value": [[{"name": "retention.ms", "value": None}]],
+    }.items():
+        resources = [resource() | {"configs": each} for each in lists]
+        p.ask(f"incrementally, {step}", "IncrementalAlterConfigs", resources=resources)
 
 
 @scenario

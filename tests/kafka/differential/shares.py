@@ -1,5 +1,6 @@
 """The scenarios of share groups, and a share consumer that goes call by call."""
 
+import copy
 import uuid
 
 from tests.kafka.differential.probe import Probe, codes_in, records_of, seen
@@ -148,6 +149,25 @@ def share_deliveries(p):
             second.wire.socket.close()
             third.take(2, "what a closed connection had")
             p.note("accept with a fetch", third.fetch([(4, 4, ACCEPT), (7, 7, ACCEPT)]))
+
+
+@scenario
+def dead_letter_topics(p):
+    def letters(enabled):
+        return records_of(p.wire.fetch(f"dlq.{p.name}-{enabled}", 0).records)
+
+    for enabled in ("false", "true"):
+        own = copy.copy(p)
+        own.name = f"{p.name}-{enabled}"
+        p.create(f"dlq.{own.name}", errors_deadletterqueue_group_enable=enabled)
+        topic_id = prepare(own, b"bad", errors_deadletterqueue_topic_name=f"dlq.{own.name}")
+        with Sharer(own, topic_id).join() as sharer:
+            sharer.take(1, f"take, if {enabled}")
+            sharer.ack((0, 0, REJECT), step=f"reject, if {enabled}")
+    found = wait_until(lambda: letters("true"))  # Kafka writes it after it has answered.
+    p.note("letters in a topic that is enabled", len(found))
+    p.note("a letter's key and value", found[0][1:3])
+    p.note("letters in a topic that is not enabled", len(letters("false")))
 
 
 @scenario

@@ -17,6 +17,17 @@ DOCS = Path(__file__).parents[3] / "docs/kafka.md"
 ALL = SCENARIOS | {f"random{n}": functools.partial(random_calls, seed=n) for n in range(3)}
 DEFAULTS = ["flush.messages", "flush.ms", "local.retention.ms", "max.message.bytes", "segment.ms"]
 DIFFERENCES = {
+    "Versions": [
+        "api_versions: the highest of ApiVersions",
+        "api_versions: the highest of DeleteGroups",
+        "api_versions: the highest of TxnOffsetCommit",
+    ],
+    "Versions for brokers": ["api_versions: the highest of AddPartitionsToTxn"],
+    "Requests that Kafka refuses": [
+        "api_versions: the lowest of CreateTopics",
+        "api_versions: a bad client_software_name",
+        "api_versions: a bad client_software_version",
+    ],
     "Defaults": [f"configs: default of {name}" for name in DEFAULTS],
     "Timestamps in the future": [
         "configs: default of message.timestamp.after.max.ms",
@@ -26,7 +37,10 @@ DIFFERENCES = {
         "configs: default of ephemeral.buffer.bytes",
         "configs: default of replicas",
     ],
-    "A config's source": ["configs: set by the topic"],
+    "A config's source": [
+        "configs: set by the topic",
+        "replaced_configs: an omitted cleanup policy",
+    ],
     "Refused configs": ["configs: set an unclean election"],
     "Placing replicas": ["topics: an assignment", "placement: move nowhere"],
     "`validate_only`": ["topics: an id for a topic that is not made"],
@@ -59,6 +73,13 @@ DIFFERENCES = {
         "share_configs: default of isolation.level",
         "share_configs: a short lock",
         "share_configs: a session's length",
+    ],
+    "Dead letters": [
+        "api_versions: share.version",
+        "dead_letter_topics: a letter's key and value",
+    ],
+    "`errors.deadletterqueue.group.enable`": [
+        "dead_letter_topics: letters in a topic that is not enabled"
     ],
     "Acknowledgements": ["share_deliveries: accept beyond the end"],
     "Assignors": ["consumer_group: the range assignor"],
