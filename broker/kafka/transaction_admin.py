@@ -1,11 +1,17 @@
 """ListTransactions, DescribeTransactions and DescribeProducers."""
 
+from collections.abc import Iterable, Iterator
 from datetime import timedelta
 
 from kio.schema.errors import ErrorCode as Code
 
 from tailrace._protocol import wire
-from tailrace._protocol.errors import NotAuthorizedError, TailraceError, UnknownTransactionError
+from tailrace._protocol.errors import (
+    LimitExceededError,
+    NotAuthorizedError,
+    TailraceError,
+    UnknownTransactionError,
+)
 from tailrace.broker.kafka import codes, patterns
 from tailrace.broker.kafka.caller import Caller, parts_of
 from tailrace.broker.kafka.codec import EncodedArray, Fields, time_of
@@ -13,6 +19,7 @@ from tailrace.broker.kafka.produce import partition_of
 from tailrace.workers.api import kafka
 from tailrace.workers.api.topics import TRANSACTIONS, coordinator_of
 
+_MAX_DESCRIBED_PRODUCERS = 100_000
 _UNENDED = {"open": "Ongoing", "committing": "PrepareCommit", "aborting": "PrepareAbort"}
 _ENDED = {None: "Empty", True: "CompleteCommit", False: "CompleteAbort"}
 _STATES = {*_UNENDED.values(), *_ENDED.values(), "Dead", "PrepareEpochFence"}
@@ -99,10 +106,22 @@ def _producer(found: kafka.KnownProducer) -> Fields:
     )
 
 
+def _within_limit(parts: Iterable[kafka.PartProducers]) -> Iterator[kafka.PartProducers]:
+    """Each worker bounds only its own share of the answer."""
+    room = _MAX_DESCRIBED_PRODUCERS
+    refusal = LimitExceededError("that is too many producers; ask for fewer partitions")
+    for part in parts:
+        if len(part.producers) > room:
+            yield kafka.PartProducers(error=wire.Error.of(refusal))
+        else:
+            room -= len(part.producers)
+            yield part
+
+
 async def describe_producers(caller: Caller, request: Fields) -> Fields:
     asked = [(topic.name, n) for topic in request.topics for n in topic.partition_indexes]
     lookup = kafka.GetProducers([wire.Part(name, partition_of(n)) for name, n in asked])
-    answers = iter(parts_of(await caller.submit(lookup), kafka.PartProducers, len(asked)))
+    answers = _within_limit(parts_of(await caller.submit(lookup), kafka.PartProducers, len(asked)))
     for topic in request.topics:
         topic.partitions = [
             Fields(

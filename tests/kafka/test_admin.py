@@ -1,6 +1,7 @@
 """Kafka's admin clients."""
 
 import contextlib
+import dataclasses
 import struct
 
 import pytest
@@ -19,7 +20,7 @@ from kafka.admin import KafkaAdminClient
 import tailrace
 from loadtest.servers import free_port
 from tests.kafka.wire import Wire
-from tests.support import produce, values, wait_until
+from tests.support import Raw, produce, producer_batch, values, wait_until
 
 
 @pytest.fixture
@@ -185,3 +186,35 @@ def test_the_offsets_of_a_tiered_topic_say_where_its_records_are(kafka, url, adm
     produce(url, topic, [b"a", b"b"], keys=[b"1", b"2"])
     admin.compact(topic)  # It uploads first.
     assert offsets() == [0, 0, 1, 2]
+
+
+def test_a_page_has_at_most_two_thousand_partitions_and_the_next_has_the_rest(kafka, admin, topic):
+    def page(**fields):
+        asked = {"topics": [{"name": topic}], "response_partition_limit": 2**31 - 1}
+        found = kafka.call("DescribeTopicPartitions", **asked, **fields)
+        return [each.partition_index for each in found.topics[0].partitions], found.next_cursor
+
+    admin.create_topic(topic, partitions=2001)
+    numbers, cursor = page()
+    assert (numbers, cursor.topic_name) == (list(range(2000)), topic)
+    assert page(cursor=dataclasses.asdict(cursor)) == ([2000], None)
+    admin.delete_topic(topic)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("partitions", [1, 2], ids=["one worker", "two workers"])
+def test_one_answer_describes_at_most_a_hundred_thousand_producers(
+    kafka, url, admin, topic, partitions
+):
+    """A partition counts each time that it is named, which saves making so many producers."""
+    admin.create_topic(topic, partitions=partitions)
+    batches = [producer_batch([b"v"], producer_id, 0, 0) for producer_id in range(1000)]
+    with Raw(url) as raw:
+        for number in range(partitions):
+            parts = [{"topic": topic, "partition": number}] * len(batches)
+            raw.call("produce", *batches, parts=parts, format="batch")
+    asked = [{"name": topic, "partition_indexes": [n % partitions for n in range(101)]}]
+    found = kafka.call("DescribeProducers", topics=asked).topics[0].partitions
+    outcomes = [(each.error_code.name, len(each.active_producers)) for each in found]
+    assert outcomes == [("none", 1000)] * 100 + [("policy_violation", 0)]
+    assert "fewer partitions" in found[-1].error_message

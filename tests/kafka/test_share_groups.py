@@ -121,6 +121,15 @@ def test_a_response_has_only_the_acquired_records_of_the_sessions_partitions(url
     assert start_offsets(p) == [(0, 0), (1, 0), (2, 1)]
 
 
+def test_a_fetch_acquires_at_most_ten_thousand_records_and_the_next_gets_the_rest(url, p):
+    topic_id = prepare(p)
+    produce(url, p.name, [b"v"] * 10_001)
+    with Sharer(p, topic_id).join() as sharer:
+        first = wait_until(lambda: sharer.fetch(max_records=2**31 - 1))
+        assert [offset for offset, _, _ in first] == list(range(10_000))
+        assert sharer.take(1) == [(10_000, 1, b"v")]
+
+
 def test_a_lock_runs_out_unless_it_is_renewed(p):
     topic_id = prepare(p, b"renewed", b"left", share_record_lock_duration_ms="3000")
     with Sharer(p, topic_id).join() as first, Sharer(p, topic_id).join() as second:
