@@ -182,6 +182,38 @@ def assert_epochs_agree(topic, leader, addresses):
             wait_until(lambda: leader_epoch(kafka, topic) >= max(ends))
 
 
+def assert_nothing_can_be_moved(address, leaders):
+    """Any node answers for any partition. Each topic has only partition 0."""
+
+    def move(replicas):
+        parts = [{"partition_index": number, "replicas": replicas} for number in (0, 1)]
+        topics = [{"name": name, "partitions": parts} for name in leaders]
+        found = kafka.call("AlterPartitionReassignments", topics=topics)
+        assert not found.error_code
+        return {t.name: [p.error_code.name for p in t.partitions] for t in found.responses}
+
+    def for_all(code):
+        return {name: [code, "unknown_topic_or_partition"] for name in leaders}
+
+    with Wire(address) as kafka:
+        for kind in (0, 1):  # These are a preferred and an unclean election.
+            named = [{"topic": name, "partitions": [0, 1]} for name in leaders]
+            found = kafka.call("ElectLeaders", election_type=kind, topic_partitions=named)
+            assert {
+                t.topic: [p.error_code.name for p in t.partition_result]
+                for t in found.replica_election_results
+            } == for_all("election_not_needed")
+        assert move([2, 3]) == move([3, 2]) == for_all("invalid_replica_assignment")
+        assert move(None) == for_all("no_reassignment_in_progress")
+        listed = kafka.call("ListPartitionReassignments", topics=None)
+        assert (listed.error_code.name, listed.topics) == ("none", ())
+        wait_until(lambda: leaders_in(kafka.call("Metadata", topics=None)) == leaders)
+
+
+def leaders_in(metadata):
+    return {each.name: each.partitions[0].leader_id for each in metadata.topics}
+
+
 def test_leaders_follow_sequencers_through_a_failover(tmp_path, need):
     need("etcd")
     with contextlib.ExitStack() as stack:
@@ -191,9 +223,10 @@ def test_leaders_follow_sequencers_through_a_failover(tmp_path, need):
         with Wire(addresses[2]) as kafka:
             found = kafka.call("Metadata", topics=None)
         assert sorted(broker.node_id for broker in found.brokers) == [2, 3]
-        assert {t.name: t.partitions[0].leader_id for t in found.topics} == {
-            name: cluster.sequencer(name).id for name in NAMES
-        }
+        leaders = {name: cluster.sequencer(name).id for name in NAMES}
+        assert leaders_in(found) == leaders
+        for address in addresses[1:]:
+            assert_nothing_can_be_moved(address, leaders)
         for name in NAMES:
             assert_epochs_agree(name, addresses[cluster.sequencer(name).id - 1], addresses[1:])
     assert not any("Traceback" in node.log for node in cluster.nodes.values())
