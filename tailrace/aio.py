@@ -238,6 +238,7 @@ class Producer(BaseProducer):
                     raise
         finally:
             block.is_over = True
+            block.finish_exit()
 
     async def flush(self, timeout: float | None = None) -> None:
         """Wait for all records sent so far.
@@ -253,8 +254,12 @@ class Producer(BaseProducer):
         self._follow_fork()
         try:
             await self._driver.run(self._core.flush(timeout, callers))
-        except TailraceError:
-            await self._finish_callbacks(timeout)
+        except TailraceError as error:
+            try:
+                await self._finish_callbacks(timeout)
+            except BaseException:
+                self._driver.call(self._core.owe_again, callers[-1], error)
+                raise
             raise
         await self._finish_callbacks(timeout)
 
@@ -363,7 +368,11 @@ class Consumer(BaseConsumer[V, K]):
                 if taken := self._driver.call(take, marks):
                     return taken
             except BaseException:
-                self._driver.call(self._core.put_back, marks)
+                try:
+                    self._driver.call(self._core.put_back, marks)
+                except BaseException:  # A signal handler has raised meanwhile.
+                    self._driver.call(self._core.put_back, marks)
+                    raise
                 raise
         return []
 

@@ -205,6 +205,7 @@ class Producer(BaseProducer):
                     raise
         finally:
             block.is_over = True
+            block.finish_exit()
 
     def flush(self, timeout: float | None = None) -> None:
         """Wait for all records sent so far.
@@ -215,8 +216,12 @@ class Producer(BaseProducer):
         self._follow_fork()
         try:
             self._driver.run(self._core.flush(timeout, [_current.thread]))
-        except TailraceError:
-            self._finish_callbacks(timeout)
+        except TailraceError as error:
+            try:
+                self._finish_callbacks(timeout)
+            except BaseException:
+                self._driver.call(self._core.owe_again, _current.thread, error)
+                raise
             raise
         self._finish_callbacks(timeout)
 
@@ -295,8 +300,12 @@ class Consumer(BaseConsumer[V, K]):
                 if taken := self._driver.call(take, marks):
                     return taken
             except BaseException:
-                if marks:
+                try:
+                    if marks:
+                        self._driver.call(self._core.put_back, marks)
+                except BaseException:  # A signal handler has raised meanwhile.
                     self._driver.call(self._core.put_back, marks)
+                    raise
                 raise
         return []
 

@@ -29,15 +29,23 @@ class CallbackQueue:
 
         Inside a callback this does nothing, unless the producer is closing.
         """
-        if not self._lock.acquire(timeout=wait_seconds):
-            return
+        acquired: list[bool] = []
         try:
-            self._depth += 1
+            # No signal handler can run between the lock's answer and this note of it.
+            acquired += map(self._lock.acquire, [True], [wait_seconds])
+            if acquired == [True]:
+                self._run_due(is_last=is_last)
+        finally:
+            if acquired == [True]:
+                self._lock.release()
+
+    def _run_due(self, *, is_last: bool) -> None:
+        self._depth += 1
+        try:
             while self.due and (self._depth == 1 or is_last):
                 self.call(*self.due.popleft())
         finally:
             self._depth -= 1
-            self._lock.release()
 
     def call(self, function: Callable[[Any], object], argument: object) -> None:
         try:

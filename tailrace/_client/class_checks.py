@@ -80,7 +80,7 @@ def _parts_getter(kind: type) -> Callable[[Any], Iterable[object]]:
 @functools.lru_cache(MAX_KNOWN_TYPES)
 def serializer_of(model: Any) -> Any:
     """Return the model's serializer, unless a field that it writes would be read as another."""
-    for fields, by_alias in _field_sets(model.__pydantic_core_schema__, by_alias=False):
+    for fields, by_alias in _field_sets_of(model):
         renamed = {name for name, field in fields.items() if name not in _read_as(field, name)}
         for name, field in () if by_alias else fields.items():
             for alias in renamed.intersection(_read_as(field, name)):
@@ -94,7 +94,7 @@ def serializer_of(model: Any) -> Any:
 @functools.lru_cache(MAX_KNOWN_TYPES)
 def validator_of(model: Any) -> Any:
     """Return the model's validator, unless it would miss a field that the model has written."""
-    for fields, by_alias in _field_sets(model.__pydantic_core_schema__, by_alias=False):
+    for fields, by_alias in _field_sets_of(model):
         for name, field in fields.items() if by_alias else ():
             if (alias := field.get("serialization_alias", name)) not in (
                 name,
@@ -113,6 +113,12 @@ def _read_as(field: Any, name: str) -> list[str]:
         return [alias]
     paths = alias if isinstance(alias[0], list) else [alias]
     return [path[0] for path in paths if len(path) == 1]
+
+
+def _field_sets_of(model: Any) -> Iterator[tuple[dict[str, Any], bool]]:
+    """Leave out the fields that are not written. `dict` has pydantic build a deferred schema."""
+    for fields, by_alias in _field_sets(dict(model.__pydantic_core_schema__), by_alias=False):
+        yield {n: f for n, f in fields.items() if not f.get("serialization_exclude")}, by_alias
 
 
 def _field_sets(schema: object, *, by_alias: bool) -> Iterator[tuple[dict[str, Any], bool]]:

@@ -100,7 +100,7 @@ def _to_plain(value: Any) -> object:
         if value.dtype.kind == "m":
             raise TypeError("a timedelta64 would lose its unit; use a datetime.timedelta")
         if value.dtype.names:
-            raise TypeError("a structured array would lose its names; send it as a value by itself")
+            raise TypeError("its fields would lose their names; use a dict, or send a whole array")
         # `tolist` would make a bare integer of a time in nanoseconds.
         plain = (value.astype(str) if value.dtype.kind == "M" else value).tolist()
         if not isinstance(plain, numpy.generic):
@@ -124,7 +124,7 @@ def _to_plain(value: Any) -> object:
 def _from_plain(kind: Any, plain: object) -> object:
     if hasattr(kind, "__pydantic_validator__"):
         _check_finite(plain)
-        return validator_of(kind).validate_json(to_json(plain), by_name=True)
+        return validator_of(kind).validate_json(to_json(plain), by_name=True, by_alias=True)
     return plain  # msgspec refuses it, unless it has the type.
 
 
@@ -303,7 +303,7 @@ class FieldDecoder:
         if is_model:
             validator = validator_of(own_class)
             if codec == "json":
-                return functools.partial(validator.validate_json, by_name=True)
+                return functools.partial(validator.validate_json, by_name=True, by_alias=True)
             return lambda data: _from_plain(own_class, msgspec.msgpack.decode(data))
         module = msgspec.json if codec == "json" else msgspec.msgpack
         decode: Decode = module.Decoder(kind, dec_hook=_from_plain).decode

@@ -465,7 +465,11 @@ class ConsumerCore(Core):
             call(self._begin_withholding, marks)
             yield marks
         except BaseException as error:
-            call(self._undo_withheld, marks, error)
+            try:
+                call(self._undo_withheld, marks, error)
+            except BaseException:  # A signal handler has raised, and the caller gets only that.
+                call(self._undo_withheld, marks, error, False)
+                raise
             raise
         else:
             for cursor in marks:
@@ -489,13 +493,17 @@ class ConsumerCore(Core):
         if cursor := self._cursors.get(key):
             self._move(cursor, cursor.position.at(offset))
 
-    def _undo_withheld(self, marks: Marks, error: BaseException) -> None:
+    def _undo_withheld(self, marks: Marks, error: BaseException, is_told: bool = True) -> None:
         if isinstance(error, errors.LogRewoundError):  # Its cursor must not return past the fork.
             cursor = self._cursors.get((error.topic, error.partition))
             if cursor in marks and marks[cursor].offset >= error.offset:
                 del marks[cursor]
-        self.note_told(error)
         self.put_back(marks)
+        if is_told:
+            self.note_told(error)
+        else:
+            for cursor in marks:
+                cursor.told.clear()
 
     # Positions
 

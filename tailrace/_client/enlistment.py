@@ -30,6 +30,10 @@ class Enlistment(TransactionBlock, ABC):
     @abstractmethod
     def __exit__(self, kind: object, cause: object, _: object) -> None: ...
 
+    @abstractmethod
+    def finish_exit(self) -> None:
+        """Do what is left of `__exit__`, if a signal handler has raised in it."""
+
 
 def enlist(source: object) -> Enlistment:
     if isinstance(source, BaseConsumer | None):
@@ -64,6 +68,9 @@ class _ConsumerEnlistment(Enlistment):
     def __exit__(self, kind: object, cause: object, _: object) -> None:
         self._call(GroupConsumerCore.end_transaction, kind is None, cause)
 
+    def finish_exit(self) -> None:
+        """The consumer's next call does that, since it finds the block over."""
+
 
 class _JobEnlistment(Enlistment):
     """The commit acks the jobs. After an abort they are unsettled again."""
@@ -71,6 +78,7 @@ class _JobEnlistment(Enlistment):
     def __init__(self, jobs: Iterable[BaseJob[Any, Any]]) -> None:
         self._jobs = list({id(job): job for job in jobs}.values())
         self._core = self._jobs[0]._core
+        self._has_jobs = False
         if any(job._core is not self._core for job in self._jobs):
             raise InvalidArgumentError("the jobs of a transaction must come from one Queue")
 
@@ -80,6 +88,7 @@ class _JobEnlistment(Enlistment):
                 raise copy_of(job._outcome)
             if job.is_settled:
                 raise InvalidArgumentError(f"the job at offset {job.offset} is settled already")
+        self._has_jobs = True
         for job in self._jobs:
             job._verdict = Verdict.IN_TRANSACTION
         return self
@@ -100,3 +109,8 @@ class _JobEnlistment(Enlistment):
 
     def __exit__(self, kind: object, cause: object, _: object) -> None:
         self._core.driver.call(self._core.end_transaction, self._jobs, kind is None)
+        self._has_jobs = False
+
+    def finish_exit(self) -> None:
+        if self._has_jobs:
+            self._core.driver.call(self._core.end_transaction, self._jobs, False)

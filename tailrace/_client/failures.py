@@ -68,14 +68,19 @@ class Failures:
         `awaited` batches may be the caller's, so they count even if another flush has raised.
         """
         if own := gravest([self._owed.pop(caller, None) for caller in callers]):
-            self._batches = {b: to for b, to in self._batches.items() if to.isdisjoint(callers)}
-            self._earlier = None
-            raise copy_of(own)
+            kept = {b: to for b, to in self._batches.items() if to.isdisjoint(callers)}
+            shared = [batch.unreported_error() for batch in self._batches if batch not in kept]
+            error = copy_of(gravest([own, self._earlier, *shared]) or own)
+            self._batches, self._earlier = kept, None
+            raise error
         batches = [*self._batches, *(batch for batch in awaited if batch.error)]
         others = gravest([self._earlier, *map(AccumulatedBatch.unreported_error, batches)])
         self._batches, self._earlier = {}, None
         if others:
             raise copy_of(others)
+
+    def owe_again(self, sender: Sender, error: TailraceError) -> None:
+        self._owed[sender] = self._earlier = gravest([copy_of(error), self._earlier]) or error
 
     def clear(self) -> None:
         self._owed.clear()

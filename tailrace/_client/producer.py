@@ -304,6 +304,11 @@ class ProducerCore(Core, Generic[ReceiptType]):
         deadline = self._deadline(timeout)
         self._failures.raise_for(callers, (yield from self._settle(timeout, lambda: deadline)))
 
+    def owe_again(self, sender: Sender, error: TailraceError) -> None:
+        """Undo a flush that was interrupted or cancelled before it could raise that failure."""
+        if not isinstance(error, WaitTimeoutError):
+            self._failures.owe_again(sender, error)
+
     def _settle(
         self, timeout: float | None, deadline: Callable[[], float]
     ) -> Script[list[AccumulatedBatch]]:

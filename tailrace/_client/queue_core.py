@@ -297,7 +297,7 @@ class QueueCore(Core):
     def end_transaction(self, jobs: list[AnyJob], committed: bool) -> None:
         for job in jobs:
             held = self.routes.partitions[job.partition].held
-            if not committed:
+            if not committed and job._outcome is not True:
                 job._verdict = None
             elif job._outcome is None:
                 job._outcome = True

@@ -47,8 +47,11 @@ def signalled(dice, handler, odds=0.5):
 
 
 @contextlib.contextmanager
-def signalled_at(point, handler):
-    """Raise a signal inside the client, at the nth of the points where Python handles them."""
+def signalled_at(point, handler, handling=None):
+    """Raise a signal inside the client, at the nth of the points where Python handles them.
+
+    With `handling`, only those points count at which an error of that class is being handled.
+    """
     left = itertools.count(point, -1)
 
     def profile(frame, event, _):
@@ -56,6 +59,7 @@ def signalled_at(point, handler):
         # Python handles none as it throws into a generator. One raised there skips `finally`.
         resumes = event == "call" and frame.f_code.co_flags & inspect.CO_GENERATOR
         is_throw = resumes and sys.exception()
+        is_ours &= not handling or isinstance(sys.exception(), handling)
         if event in ("call", "c_return") and is_ours and not is_throw and next(left) == 0:
             counts["signals"] += 1
             signal.raise_signal(signal.SIGUSR1)
@@ -418,27 +422,6 @@ async def aio_pipeline_model(url, topic, dice):
                 if await cancelled_at_random(dice, step()):
                     break
     check_copied_once(url, topic, reading)
-
-
-def interrupt_each_point_of_failing_calls(url, topic):
-    """Seeds seldom hit the few points at which a call is on its way out with an error."""
-    strict_topic(url, topic)
-    producer = tailrace.Producer(url)
-    refused = producer.send(topic, b"has no key")
-    with tailrace.Consumer(url, topic) as consumer, tailrace.Admin(url) as admin:
-        for fail, use in (
-            (refused.result, lambda: producer.send(topic, b"", key="k").result()),
-            (lambda: consumer.seek(topic, 0, 10**9), consumer.lag),
-            (lambda: admin.describe_topic("missing"), admin.list_topics),
-        ):
-            for point in range(300):
-                with contextlib.suppress(Interrupt, tailrace.TailraceError):
-                    with signalled_at(point, interrupt):
-                        fail()
-                    raise AssertionError("the call has not failed")
-                use()
-    producer.close()
-    print(len(records(url, topic)), counts["signals"])
 
 
 MODELS = {

@@ -26,11 +26,7 @@ def test_no_mishap_makes_a_client_break_its_promise(url, model):
     assert MISHAPS[model] <= set(met)
 
 
-def test_a_client_stays_usable_if_it_is_interrupted_while_it_raises(url, topic):
-    code = (
-        "import sys; from tests.tailrace import client_model;"
-        "client_model.interrupt_each_point_of_failing_calls(*sys.argv[1:])"
-    )
-    stored, signals = map(int, python(code, url, topic, cwd=ROOT).split())
-    assert stored == 300
-    assert signals > 100
+@pytest.mark.parametrize("sweep", ["failing_call", "flush", "read_table", "job_transaction"])
+def test_a_signal_at_any_point_of_a_clean_up_leaves_the_client_whole(url, topic, sweep):
+    code = "import sys; from tests.tailrace.signal_sweeps import main; main(*sys.argv[1:])"
+    assert int(python(code, url, topic, sweep, cwd=ROOT)) >= 5

@@ -59,6 +59,31 @@ def test_a_bad_record_does_not_hide_that_good_ones_have_failed(url, strict, told
     producer.close()
 
 
+def test_a_threads_bad_record_does_not_hide_the_failure_of_another_threads(url, strict):
+    with tailrace.Producer(url, linger=60) as producer:
+        producer.send(strict, TOO_LARGE)
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(producer.send, strict, b"good", partition=1).result()
+        with pytest.raises(tailrace.UnknownPartitionError):
+            producer.flush()
+
+
+def test_a_flush_that_is_cancelled_while_callbacks_run_leaves_its_failure_to_the_next(url, strict):
+    async def main():
+        async def on_error(_):
+            asyncio.get_running_loop().call_later(0.05, flushing.cancel)
+            await asyncio.wait([flushing])
+
+        async with aio.Producer(url, on_error=on_error, linger=60) as producer:
+            await producer.send(strict, TOO_LARGE)
+            await asyncio.wait([flushing := asyncio.create_task(producer.flush())])
+            assert flushing.cancelled()
+            with pytest.raises(tailrace.RecordTooLargeError):
+                await producer.flush()
+
+    asyncio.run(main())
+
+
 def test_a_log_handler_may_send_through_the_producer(url, strict):
     class Handler(logging.Handler):
         def emit(self, record):

@@ -193,7 +193,7 @@ def nested(depth):
         ({True: 1}, "cannot hold the key True"),
         ({"a": {None: 1}}, "cannot hold the key None"),
         ({(1, 2): 1}, "cannot hold the key"),
-        ({"a": np.zeros(1, [("x", int)])}, "lose its names"),
+        ({"a": np.zeros(1, [("x", int)])}, "lose their names"),
         ({"d": np.timedelta64(1, "ns")}, "lose its unit"),
         ("\ud800", "surrogates"),
         (nested(100_000), "nests too deep"),
@@ -264,7 +264,7 @@ def test_a_private_attribute_is_refused_in_a_set_and_in_a_key_of_a_dict():
 
 
 def by_alias(**aliases):
-    config = pydantic.ConfigDict(serialize_by_alias=True)
+    config = pydantic.ConfigDict(serialize_by_alias=True, defer_build=True)
     return pydantic.create_model(
         "Aliased", __config__=config, n=(int, pydantic.Field(0, **aliases))
     )
@@ -280,6 +280,7 @@ def test_a_model_that_would_not_read_a_field_that_it_writes_is_refused(url, topi
     for kind in by_alias(alias="N"), by_alias(serialization_alias="N", validation_alias=choices):
         data = FieldEncoder("value", codec).encode([kind(N=5)])
         assert FieldDecoder("value_type", list[kind], codec).decode(data)[0].n == 5
+    FieldDecoder("value_type", by_alias(serialization_alias="N", exclude=True), codec)
     with pytest.raises(msgspec.ValidationError, match="n is written as 'N'"):
         FieldDecoder("value_type", list[one_way], codec).decode(data)
 
