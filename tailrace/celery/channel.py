@@ -228,7 +228,7 @@ class TailraceChannel(StdChannel):
                 log.error("%s; it becomes a dead letter", error)
                 feed.settle(job.reject, error)
                 continue
-            feed.revokes.remind_worker(message.headers, job.timestamp_ms)
+            feed.revokes.remind_worker(message, job.timestamp_ms)
             if no_ack:
                 feed.settle(job.ack)
             else:

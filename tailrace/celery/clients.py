@@ -118,14 +118,12 @@ class SharedClients:
         return self._consumer(topic)
 
     def ensure_revokes(self) -> str:
-        if (topic := self.topic(topics.REVOKES)) not in self._known:
-            limits = {"retention_ms": -1, "retention_bytes": RETENTION_BYTES}
-            self._create(topic, cleanup_policy="delete", **limits)
-            self._note(topic)
+        """Look each time, since a send would make a deleted topic again, with a time limit."""
+        limits = {"retention_ms": -1, "retention_bytes": RETENTION_BYTES}
+        self._create(topic := self.topic(topics.REVOKES), cleanup_policy="delete", **limits)
         return topic
 
     def _read_revokes(self) -> Consumer[Any, Any]:
-        self._known.discard(self.topic(topics.REVOKES))
         return self._consumer(self.ensure_revokes(), start=-MAX_REVOKES, on_gap=_log_missed)
 
     def _consumer(self, topic: str, **more: Any) -> Consumer[Any, Any]:

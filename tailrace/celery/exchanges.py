@@ -114,7 +114,7 @@ class ChannelExchanges:
         ]
         if self._own_topic(exchange) == topics.BROADCASTS and (keys := revoked_keys(message)):
             revokes = clients.ensure_revokes()
-            clients.producer.send_many(revokes, [b""] * len(keys), keys=keys).result()
+            receipts.append(clients.producer.send_many(revokes, [b""] * len(keys), keys=keys))
         if shared:
             topic, key = clients.ensure_ephemeral(shared), record_key(exchange, routing_key)
             receipts.append(clients.producer.send(topic, body, key=key, headers=headers))

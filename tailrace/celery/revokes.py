@@ -4,6 +4,7 @@ A record's key is JSON: a task's id, or a stamp's name and value. Its timestamp 
 """
 
 import math
+import re
 import time
 from collections import OrderedDict
 from collections.abc import Callable
@@ -14,6 +15,7 @@ from kombu.utils import json
 from kombu.utils.functional import maybe_list
 
 from tailrace import Consumer, Record
+from tailrace.celery.messages import CeleryMessage
 from tailrace.celery.topic_table import TopicTable
 
 MAX_REVOKES = 100_000
@@ -21,6 +23,10 @@ RETENTION_BYTES = 32 * 2**20
 """This holds that many revokes, even if each is a batch of its own."""
 _STALE_SECONDS = 1.0
 """A revoke that is newer than this reaches a running worker as a command."""
+_RANDOM_ID = re.compile(r"[0-9a-f]{8}-[0-9a-f]{4}-4[0-9a-f]{3}-[0-9a-f]{4}-[0-9a-f]{12}")
+"""Celery makes such ids. A chain's later step may be sent with one long after its revoke."""
+_REUSED_AFTER_MS = 3 * 3600 * 1000
+"""Any other id, or a stamp, is free for new tasks once a worker would have forgotten its revoke."""
 
 
 def _keys_of(task_ids: object, stamps: dict[str, Any]) -> list[bytes]:
@@ -65,12 +71,16 @@ class RevokeTable(TopicTable):
         if len(self._times_ms) > MAX_REVOKES:
             self._times_ms.popitem(last=False)
 
-    def remind_worker(self, headers: dict[str, Any], sent_ms: int) -> None:
-        """Have Celery discard a revoked task. One that was sent after the revoke is a new task."""
-        if self._times_ms and isinstance(task_id := headers.get("id"), str):
-            stamps = headers.get("stamps")
-            keys = _keys_of(task_id, stamps if isinstance(stamps, dict) else {})
-            if any(sent_ms <= self._times_ms.get(key, -math.inf) for key in keys):
-                from celery.worker import state
+    def remind_worker(self, message: CeleryMessage, sent_ms: int) -> None:
+        """Have Celery discard the task if it is revoked."""
+        task_id = message.headers.get("id") or message.properties.get("correlation_id")
+        if not (self._times_ms and isinstance(task_id, str)):
+            return
+        stamps = message.headers.get("stamps")
+        own, *stamped = _keys_of(task_id, stamps if isinstance(stamps, dict) else {})
+        revoked_ms = max(self._times_ms.get(key, -math.inf) for key in (own, *stamped))
+        is_unique = own in self._times_ms and _RANDOM_ID.fullmatch(task_id)
+        if is_unique or sent_ms <= revoked_ms + _REUSED_AFTER_MS:
+            from celery.worker import state
 
-                state.revoked.add(task_id)
+            state.revoked.add(task_id)

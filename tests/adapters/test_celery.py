@@ -2,6 +2,7 @@
 
 import re
 import time
+import uuid
 from datetime import UTC, datetime, timedelta
 
 import kombu
@@ -178,14 +179,19 @@ def test_a_revoke_holds_although_no_worker_has_heard_it(own_site, name):
     site.app.tasks["mark"].si(name, "stamped").stamp(batch="7").apply_async()
     ready.revoke()
     site.app.control.revoke_by_stamped_headers({"batch": ["6", "7"]})
-    site.app.control.revoke([delayed.id, "reused"])
-    time.sleep(0.002)  # Timestamps are milliseconds.
+    site.app.control.revoke([delayed.id, "own"])
+    site.send("mark", name, "own", task_id="own")
+    with tailrace.Producer(site.url) as producer:
+        day_ago = int(time.time() - 86_400) * 1000
+        for task_id in "reused", (step := str(uuid.uuid4())):
+            producer.send(f"{site.prefix}._revokes", b"", key=f'"{task_id}"', timestamp_ms=day_ago)
+    site.send("mark", name, "a chain's step", task_id=step)
     site.send("mark", name, "sent after the revoke", task_id="reused")
     site.start("late", "solo", ["celery"], *ALONE)
     site.await_notes(name, 2)
     site.await_counts("celery")
     assert [note["value"] for note in site.notes(name)] == ["other", "sent after the revoke"]
-    wait_until(lambda: site.log().count("Discarding revoked task") == 3)
+    wait_until(lambda: site.log().count("Discarding revoked task") == 5)
 
 
 def test_a_worker_outlasts_a_restore_that_takes_a_revoke_back(tmp_path, name):
