@@ -141,7 +141,9 @@ class ActivityMeter:
         else:
             old, new = by_process(self._latest), by_process(reports)
             self._before |= {p: old[p] for p in old.keys() & new.keys() if new[p].at != old[p].at}
-        self._latest, self._lags = reports, self._lag_meter.measure(reports)
+        if reports.workers is not self._latest.workers:
+            self._lags = self._lag_meter.measure(reports)
+        self._latest = reports
 
     @property
     def warm(self) -> bool:

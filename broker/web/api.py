@@ -12,7 +12,7 @@ from starlette.responses import Response
 
 from tailrace._version import __version__
 from tailrace.broker.json_records import RecordLine
-from tailrace.broker.web import admin, queues, records
+from tailrace.broker.web import admin, queues, records, summaries
 from tailrace.broker.web.call import ApiCall
 from tailrace.broker.web.failures import ErrorBody
 
@@ -47,10 +47,12 @@ OPERATIONS = (
     Operation("POST", f"{_TOPIC}/compact", admin.compact),
     Operation("GET", "/v1/groups", admin.list_groups),
     Operation("GET", _GROUP, admin.describe_group),
+    Operation("GET", f"{_GROUP}/summary", summaries.group, summaries.SummaryQuery),
     Operation("DELETE", _GROUP, admin.delete_group),
     Operation("POST", f"{_GROUP}/reset", admin.reset_group, body=admin.ResetBody),
     Operation("GET", "/v1/queues", queues.list_queues),
     Operation("GET", _QUEUE, queues.describe),
+    Operation("GET", f"{_QUEUE}/summary", summaries.queue),
     Operation("DELETE", _QUEUE, queues.delete),
     Operation("POST", f"{_QUEUE}/take", queues.take, body=queues.TakeBody),
     Operation("POST", f"{_QUEUE}/ack", queues.ack, body=queues.JobIds),

@@ -24,3 +24,5 @@ MAX_NEWEST_PARTITIONS = 256
 MAX_TAILS, MAX_FEEDS, FEED_BYTES = 2048, 64, 2 * MIB
 MAX_WAIT_SECONDS = 60
 FAILED_LOGINS_PER_MINUTE = 20
+SUMMARY_PARTITIONS = 100
+"""The most partitions that a summary of a group or a queue asks, if reports have the rest."""

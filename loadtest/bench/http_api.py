@@ -27,10 +27,12 @@ from loadtest.bench.harness import (
     broker_processes,
     cpu_seconds,
     in_turns,
+    is_smoke,
     suite,
     unless_smoke,
 )
 from loadtest.bench.speed import SIZE, broker
+from loadtest.polling import attempts
 from tailrace._protocol.limits import GIB, MIB
 from tailrace.broker.child import WEB_MODULE
 from tailrace.tuning import trials
@@ -49,6 +51,21 @@ _VIEWS = {
     ),
 }
 """The calls that each view of the console makes."""
+_CONSUMER_VIEWS = {
+    "groups": ("/v1/groups", _OVERVIEW[0]),
+    "a group": ("/v1/groups/{}/summary?first=0", _OVERVIEW[0]),
+    "queues": ("/v1/queues", _OVERVIEW[0]),
+    "a queue": (
+        "/v1/queues/{}/q/summary",
+        _OVERVIEW[0],
+        "/v1/queues/{}/q/dead?limit=50&pretty=true",
+    ),
+}
+"""The same, for the views that need a group and a queue on the topic."""
+_SHARED_SECONDS = 1.0
+"""The server gives one reading of the activity to all who ask within this time."""
+_READINGS = 20
+"""So many span more than the time between two reports of a worker that has the wide topic."""
 
 
 @contextlib.contextmanager
@@ -240,6 +257,55 @@ def _views(url: str, port: int, scale: float) -> Iterator[Sample]:
         yield from ((f"{view}, wide", _view_ms(port, view, "wide")) for view in _VIEWS)
 
 
+def _groups_and_queues(url: str, port: int, scale: float) -> Iterator[Sample]:
+    """The group has an offset in every partition, and the queue has a job in every partition."""
+
+    def refresh_ms(view: str, pause: float = 0) -> float:
+        time.sleep(pause)
+        started = time.perf_counter()
+        for path in _CONSUMER_VIEWS[view]:
+            json.loads(_get(port, path.format(topic)))
+        return (time.perf_counter() - started) * 1000
+
+    def await_reports(partitions: int) -> None:
+        for _ in attempts(120, 0.05):
+            (node,) = json.loads(_get(port, _OVERVIEW[0]))["nodes"]
+            lags = [g["lag"] for g in node["activity"]["groups"] if g["group"] == topic]
+            ready = [q["ready"] for q in node["activity"]["queues"] if q["topic"] == topic]
+            if lags == ready == [partitions]:
+                return
+        raise trials.MiscountError(f"the reports have a lag of {lags}, and {ready} jobs")
+
+    for size, partitions in {"small": 1, "wide": unless_smoke(scale, _WIDE, 101)}.items():
+        with tailrace.Admin(url, timeout=120) as admin, tailrace.Producer(url) as producer:
+            admin.create_topic(topic := f"{size}-consumed", partitions=partitions)
+            for number in range(partitions):
+                producer.send(topic, _VALUE, partition=number)
+            producer.flush()
+            admin.reset_group(topic, "earliest", topics=[topic])
+            tailrace.Queue(url, topic, group="q").close()
+            trials.check_count("the queue", admin.describe_queue(topic, "q").ready, partitions)
+            if size == "wide" or not is_smoke(scale):
+                await_reports(partitions)
+            for view in _CONSUMER_VIEWS:
+                yield f"{view}, {size}", statistics.median(refresh_ms(view) for _ in range(9))
+            pause = unless_smoke(scale, _SHARED_SECONDS, 0)
+            alone = [refresh_ms("groups", pause) for _ in range(_READINGS)]
+            yield f"read anew, {size}", statistics.mean(alone)
+            yield f"the slowest, {size}", max(alone)
+
+
+def _consumer_views(scale: float) -> Iterator[Sample]:
+    """These have a broker of their own, which is small at first."""
+    with _served() as (running, port):
+        yield from _groups_and_queues(running.url, port, scale)
+
+
+def _row_of(view: str) -> Row:
+    title = f"The view of {view}, {_WIDE:,} partitions"
+    return Row(title, "ms", f"{view}, wide", f"{view}, small", at_most=3)
+
+
 @suite(
     "http",
     Row(f"Single POSTs from {_CLIENTS} clients", "k/s", "POST", "an empty handler", at_least=0.5),
@@ -256,16 +322,9 @@ def _views(url: str, port: int, scale: float) -> Iterator[Sample]:
     Row("the server's CPU time for one event", "ms", "many tails, server", "a bare loop, server"),
     Row("the client's CPU time for one event", "ms", "many tails, client", "a bare loop, client"),
     Row("`send_many` beside an open console", "M/s", "watched", "no console", at_least=0.98),
-    *(
-        Row(
-            f"The view of {view}, {_WIDE:,} partitions",
-            "ms",
-            f"{view}, wide",
-            f"{view}, small",
-            at_most=3,
-        )
-        for view in _VIEWS
-    ),
+    *map(_row_of, _VIEWS | _CONSUMER_VIEWS),
+    _row_of("read anew")._replace(title="The view of groups with no reading to share, mean"),
+    _row_of("the slowest")._replace(title="the same, the slowest"),
     Row("The newest records of 10 GB", "ms", "records, long", "records, small", at_most=3),
     rounds=3,
 )
@@ -275,6 +334,7 @@ def http(scale: float) -> Iterator[Sample]:
         yield from _tails(running, port, scale)
         yield from _beside_a_console(running.url, port, scale)
         yield from _views(running.url, port, scale)
+    yield from _consumer_views(scale)
 
 
 async def _empty(scope: Scope, receive: Receive, send: Send) -> None:

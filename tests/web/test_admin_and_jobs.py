@@ -45,6 +45,7 @@ def test_every_described_call_is_served_as_described(api, admin, url, topic):
         == 8
     )
     assert [each["lag"] for each in api("GET", group)["partitions"]] == [0, 6]
+    assert api("GET", f"{group}/summary")["lag"] == 6
     assert topic + name in api("GET", "/v1/groups")["groups"]
     api("DELETE", group)
     assert api.refusal("GET", group) == (404, "unknown_group")
@@ -61,6 +62,7 @@ def test_every_described_call_is_served_as_described(api, admin, url, topic):
         1,
         1,
     ]
+    assert api("GET", f"{queue}/summary").items() >= {"ready": 2, "report_age_ms": None}.items()
     (letter,) = api("GET", f"{queue}/dead")["records"]
     assert (letter["value"], dict(letter["headers"])["tailrace-error"]) == ("d", "no such user")
     assert api("POST", f"{queue}/redrive") == {"count": 1}

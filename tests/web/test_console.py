@@ -1,20 +1,26 @@
 """The console, in Chromium."""
 
+import collections
 import contextlib
 import json
+import math
 import re
+import shutil
 import signal
 import subprocess
 import sys
+import time
 from urllib.parse import quote
 
 import msgspec
 import pytest
 from playwright.sync_api import expect, sync_playwright
+from prometheus_client.parser import text_string_to_metric_families
 
 import tailrace
 from loadtest.console_demo import start_traffic
-from loadtest.servers import free_port
+from loadtest.servers import free_port, http_call
+from tailrace.workers.api.reports import BUCKET_SECONDS
 from tests.kafka.support import cluster_with_gateways
 from tests.support import ROOT, info, produce, stopped, values, wait_until
 from tests.tier.site import EVICTED, Site
@@ -29,6 +35,15 @@ _FOLLOW_LINK = """path => {
     history.pushState(null, "", path);
     dispatchEvent(new PopStateEvent("popstate"));
 }"""
+_NOTE_ACKS = """() => {
+    window.acks = [];
+    const main = document.querySelector("main");
+    const shown = () => [...main.querySelectorAll(".chart b")].map((each) => each.textContent);
+    new MutationObserver(() => acks.push(...shown().filter((text) => /^ack \\d/.test(text))))
+        .observe(main, { childList: true, subtree: true });
+}"""
+_UNITS = {"": 1, "ms": 0.001, "s": 1, "min": 60}
+_UNITS |= {unit: 1024**power for power, unit in enumerate(("B", "KiB", "MiB", "GiB", "TiB"))}
 
 
 @pytest.fixture
@@ -52,6 +67,24 @@ def page(need):
 def click(page, name):
     dialog = page.get_by_role("dialog")
     (dialog if dialog.count() else page).get_by_role("button", name=name, exact=True).click()
+
+
+def amount(text):
+    """Return the last figure in the text, in bytes or seconds if it has a unit."""
+    number, unit = re.search(r"([\d,.]+) ?(\w*)$", text).groups()
+    return float(number.replace(",", "")) * _UNITS[unit]
+
+
+def stat(page, label):
+    return page.locator(".stat", has=page.get_by_text(label, exact=True)).locator("b")
+
+
+def chart(page, title):
+    return page.locator(".chart", has=page.get_by_role("img", name=title))
+
+
+def peak(page, title):
+    return amount(chart(page, title).get_by_text("peak").inner_text())
 
 
 def test_a_topic_is_made_filled_searched_followed_changed_and_deleted(page, web, admin, url, topic):
@@ -150,6 +183,23 @@ def test_a_group_is_reset_after_a_preview_and_dead_letters_are_redriven(
     click(page, "Redrive")
     expect(page.get_by_text("There are no dead letters.")).to_be_visible()
     assert admin.describe_queue(topic, "g").ready == 3
+
+    admin.create_topic(wide := f"{topic}-wide", partitions=101)
+    produce(url, wide, list("ab"), partition=100)
+    admin.reset_group(wide, "earliest", topics=[wide])
+    tailrace.Queue(url, wide, group="g").close()
+    page.goto(f"{web.console}/groups/{wide}")
+    expect(page.get_by_text("The total lag is as the workers reported it")).to_be_visible()
+    expect(page.get_by_text("1 to 100 of 101")).to_be_visible()
+    expect(stat(page, "Lag")).to_have_text("2")  # None of it is in this page.
+    page.get_by_role("link", name="Later").click()
+    expect(page.get_by_role("cell")).to_have_text([wide, "100", "0", "2", "2", "\N{EN DASH}"])
+    page.goto(f"{web.console}/queues/{wide}/g")
+    expect(page.get_by_text("The jobs are estimated")).to_be_visible()
+    page.get_by_role("link", name="Count exactly").click()
+    expect(stat(page, "Ready")).to_have_text("2")
+    expect(page.get_by_text("The jobs are estimated")).to_have_count(0)
+    admin.delete_topic(wide)
 
 
 def test_a_chart_draws_its_values_and_nothing_through_an_outage(page, web):
@@ -250,6 +300,7 @@ def test_each_view_is_empty_then_lively_fits_a_phone_and_says_what_is_wrong(page
     assert page.evaluate(background) == light
     with stopped(info(served.url).workers[0].pid):
         expect(page.get_by_text("Worker 0 is stalled.")).to_be_visible()
+        expect(stat(page, "Logs on disk")).to_have_text("\N{EN DASH}")  # It is not known now.
     expect(page.get_by_text("Worker 0 is")).to_have_count(0)
     served.kill()
     expect(page.get_by_role("alert")).to_contain_text("The broker is away")
@@ -259,22 +310,101 @@ def test_each_view_is_empty_then_lively_fits_a_phone_and_says_what_is_wrong(page
         expect(page.get_by_text("Nothing to show")).to_have_count(0)
 
 
-def test_the_overview_shows_the_tiering_backlog_and_a_lost_range(page, tmp_path):
-    address = f"127.0.0.1:{free_port()}"
+def test_the_views_show_a_lost_range_and_the_figures_of_known_traffic(page, tmp_path):
+    def acks_by_bound():
+        families = text_string_to_metric_families(http_call(f"http://{metrics}/metrics").decode())
+        counts = collections.Counter()
+        for each in (sample for family in families for sample in family.samples):
+            if each.name == "tailrace_path_ack_seconds_bucket":
+                counts[float(each.labels["le"])] += each.value
+        return counts
+
+    def check_burst(title, size):
+        """A rate is over a second or more, and each of the bursts is a single request."""
+        found = wait_until(lambda: (top := peak(page, title)) > 3 and top)
+        assert size / (time.time() - opened_at + 5) < found <= 1.05 * size
+        return found
+
+    address, metrics = (f"127.0.0.1:{free_port()}" for _ in range(2))
+    api = Api(f"http://{address}")
     with contextlib.ExitStack() as stack:
         site = Site(tmp_path, stack, tier_url=(tmp_path / "bucket").as_uri())
-        broker = site.start(workers=1, http_listen=address)
+        broker = site.start(workers=1, http_listen=address, metrics_listen=metrics)
         site.admin.create_topic("t", **EVICTED)
         produce(broker.url, "t", list("abc"))
         site.await_evicted("t")
         (stored,) = tmp_path.glob("bucket/objects/*")
         stored.unlink()
+        site.admin.create_topic("work", tiered=True)
+        site.admin.reset_group("readers", "earliest", topics=["work"])
+        tailrace.Queue(broker.url, "work", group="packers").close()
+        opened_at = time.time()
         page.goto(f"http://{address}/topics/t")
         expect(page.get_by_text("Offsets 0 to 2 of partition 0 are lost.")).to_be_visible()
         page.get_by_role("link", name="Overview").click()
         for shown in ("This needs attention", "lost", "Workers", "Clients ("):
             expect(page.get_by_role("main")).to_contain_text(shown)
-        expect(page.get_by_role("main")).to_contain_text(re.compile(r"Tiering backlog\s*0 B"))
+        expect(stat(page, "Tiering backlog")).to_have_text("0 B")
+        expect(stat(page, "Consumer lag")).to_have_text("0")
+        expect(chart(page, "Records a second").locator("b")).to_have_text("in 0")
+
+        stored.parent.rename(tmp_path / "objects")
+        stored.parent.touch()  # No upload succeeds from now on.
+        stack.callback((tmp_path / "objects").rename, stored.parent)  # Or the stop would wait.
+        stack.callback(stored.parent.unlink)
+        page.evaluate(_NOTE_ACKS)
+        acks, sent_at = acks_by_bound(), time.time()
+        produce(broker.url, "work", [bytes(500)] * 900)
+        acked_at = time.time()
+        jobs = api("POST", "/v1/queues/work/packers/take", {"max_jobs": 200, "timeout": 60})["jobs"]
+        api("POST", "/v1/queues/work/packers/ack", {"ids": [each["id"] for each in jobs]})
+        ready, size = 900 - len(jobs), site.on_disk("work")
+        expect(stat(page, "Consumer lag")).to_have_text("900")
+        expect(stat(page, "Jobs ready")).to_have_text(str(ready))
+        records_rate = check_burst("Records a second", 900)
+        assert peak(page, "Bytes a second") / records_rate == pytest.approx(size / 900, rel=0.05)
+        bound = min(wait_until(lambda: acks_by_bound() - acks))
+        assert bound <= 2.5 * (acked_at - sent_at)
+        if bound in BUCKET_SECONDS:
+            rounded = pytest.approx(bound, abs=0.00006)
+            wait_until(lambda: rounded in map(amount, page.evaluate("acks")))
+        for label, expected in {
+            "Tiering backlog": lambda: pytest.approx(size, rel=0.01),
+            "Logs on disk": lambda: pytest.approx(size, rel=0.05),
+            "Disk free": lambda: pytest.approx(shutil.disk_usage(tmp_path).free, rel=0.06),
+        }.items():
+            wait_until(
+                lambda at=label, right=expected: amount(stat(page, at).inner_text()) == right()
+            )
+
+        page.evaluate(_FOLLOW_LINK, "/groups/readers")  # The charts keep their samples.
+        lag = chart(page, "Lag over time")
+        expect(lag.locator("b")).to_have_text("records 900")
+        expect(stat(page, "Lag")).to_have_text("900")
+        assert peak(page, "Lag over time") == 900
+        points = lag.evaluate(
+            "node => [...node.querySelectorAll('polyline')].map(l => l.outerHTML)"
+        )
+        heights = re.findall(r",([\d.]+)", "".join(points))
+        assert (heights[0], heights[-1]) == ("99", "5")  # From the bottom to the top.
+
+        least = time.time() - acked_at
+        page.evaluate(_FOLLOW_LINK, "/queues/work/packers")
+        expect(chart(page, "Depth").locator("b")).to_have_text([f"ready {ready}", "delayed 0"])
+        age = amount(stat(page, "Oldest ready").inner_text())
+        assert 0.95 * least - 0.1 <= age <= 1.05 * (time.time() - sent_at) + 0.1
+        check_burst("Jobs a second", len(jobs))
+        page.evaluate(_FOLLOW_LINK, "/queues")
+        cells = page.get_by_role("row").filter(has_text="packers").get_by_role("cell")
+        expect(cells.nth(2)).to_have_text(str(ready))
+        assert 0 < amount(cells.nth(3).inner_text()) <= 1.05 * (time.time() - sent_at) + 0.1
+
+        slow = api("GET", "/v1/cluster/activity")  # As it is after an ack beyond the last bound.
+        (worker,) = slow["nodes"][0]["activity"]["workers"]
+        worker |= {"acks_per_second": 1, "ack_p99_seconds": math.inf}
+        page.route("**/activity", lambda route: route.fulfill(body=msgspec.json.encode(slow)))
+        page.evaluate(_FOLLOW_LINK, "/")
+        expect(page.get_by_text(f"ack over {BUCKET_SECONDS[-1]:g} s")).to_be_visible()
 
 
 def test_a_cluster_shows_its_nodes_a_groups_members_and_a_queues_figures(page, tmp_path, need):

@@ -1,6 +1,7 @@
 """Other sites, logins, rights, limits, and the server's place under the supervisor."""
 
 import contextlib
+import json
 import os
 import signal
 import socket
@@ -16,7 +17,7 @@ from loadtest.servers import free_port
 from tailrace.broker.web import limits
 from tests.kafka.support import cluster_with_gateways
 from tests.kafka.test_security import ALL, make_certificate
-from tests.support import cli, produce, values, wait_until
+from tests.support import ROOT, cli, produce, values, wait_until
 from tests.web.support import HTTP, Api
 
 
@@ -70,6 +71,56 @@ def test_a_huge_request_costs_only_its_connection(api, topic):
     assert api("POST", f"/v1/topics/{topic}/records", b"x")["offset"] == 0
 
 
+@pytest.mark.slow
+def test_with_an_allow_list_a_rebound_name_can_neither_read_nor_write(serve, tmp_path):
+    """A browser has no password for the other site's name, even while the console is logged in."""
+    cli("keys", "new", "broker", cwd=tmp_path)
+    entry = cli("keys", "password", "root", *ALL, "--monitor", cwd=tmp_path).stdout
+    (tmp_path / "allow.toml").write_bytes(entry)
+    files = {"secret_key": "broker.key_secret", "allow_list": "allow.toml"}
+    served = serve(
+        "--workers=1", *HTTP, *(f"--set={k}_file={tmp_path / v}" for k, v in files.items())
+    )
+    password = (tmp_path / "root.password").read_text().strip()
+    root, page = Api(served.console, f"root:{password}"), Api(served.console)
+    with root.open("POST", "/v1/topics/t/records", b"secret") as response:
+        assert (response.status, response.headers["set-cookie"]) == (200, None)
+    host = f"rebound.example:{page.address[1]}"
+    rebound = {"host": host, "origin": f"http://{host}", "sec-fetch-site": "same-origin"}
+    paths = [each.format(topic="t", group="g") for each in root.description["paths"]]
+    paths += [f"/static/{each.name}" for each in (ROOT / "broker/web/static").iterdir()]
+    paths += ["/openapi.json", "/", "/topics/t", "/groups/g", "/queues/t/g", "/missing"]
+
+    def check_refused(method, path, **more):
+        with page.open(method, path, b"{}", rebound | more) as response:
+            assert response.status == 401, (method, path)
+            assert response.headers["www-authenticate"].startswith("Basic ")
+            assert response.headers["access-control-allow-origin"] is None
+            assert method == "HEAD" or json.load(response)["code"] == "authentication"
+
+    for path in paths:
+        for method in ("GET", "HEAD", "POST", "PATCH", "DELETE", "OPTIONS"):
+            check_refused(method, path)
+    check_refused("GET", "/v1/topics/t/records", accept="text/event-stream")
+    check_refused("GET", "/", **{"sec-fetch-mode": "navigate"})
+    guess = Api(served.console, "root:guess").headers
+    check_refused("POST", "/v1/topics/t/records", **guess)
+    assert root.values("t") == ["secret"]
+    assert root("GET", "/v1/queues", None, rebound) == {"queues": []}  # Any name will do for it.
+    # The browser does add the password to what another site sends to the console's own name.
+    foreign = {"origin": rebound["origin"]}
+    assert root.refusal("POST", "/v1/topics/t/records", b"x", foreign) == (403, "foreign_site")
+
+
+@pytest.mark.parametrize("missing", ["starlette", "uvicorn"])
+def test_the_console_without_its_extra_names_the_extra(serve, tmp_path, missing):
+    (tmp_path / "sitecustomize.py").write_text(f"import sys; sys.modules[{missing!r}] = None")
+    served = serve("--console", prefix=("env", f"PYTHONPATH={tmp_path}"), wait=False)
+    assert served.process.wait(60) == 1
+    assert 'pip install ".[http]"' in served.log
+    assert "Traceback" not in served.log
+
+
 def test_a_password_has_its_entrys_rights_until_it_is_revoked(serve, tmp_path):
     def login(name, password=None):
         password = password or (tmp_path / f"{name}.password").read_text().strip()
@@ -78,6 +129,7 @@ def test_a_password_has_its_entrys_rights_until_it_is_revoked(serve, tmp_path):
     make_certificate(tmp_path)
     cli("keys", "new", "broker", cwd=tmp_path)
     rights = {"root": [*ALL, "--monitor"], "shop": ["--produce=orders", "--consume=news"]}
+    rights["reader"] = ["--consume=news", "--groups=readers"]
     entries = [
         cli("keys", "password", name, *each, cwd=tmp_path).stdout for name, each in rights.items()
     ]
@@ -115,6 +167,10 @@ def test_a_password_has_its_entrys_rights_until_it_is_revoked(serve, tmp_path):
         ("GET", "/v1/cluster/activity"),
     ):
         assert shop.refusal(*request) == (403, "not_authorized"), request
+
+    root("POST", "/v1/groups/readers/reset", {"to": "earliest", "topics": ["news"]})
+    assert login("reader")("GET", "/v1/groups/readers/summary")["lag"] == 1  # It may not monitor.
+    assert shop.refusal("GET", "/v1/groups/readers/summary") == (403, "not_authorized")
 
     with shop.tail("news") as events:
         assert next(events)[1]["value"] == "news"

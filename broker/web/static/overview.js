@@ -6,6 +6,7 @@ import { badge, card, empty, fill, h, heading, link, path, stat, table } from ".
 import { bytes, count, duration, rate, sum } from "./format.js";
 
 const LOW_DISK_BYTES = 1024 ** 3;
+const LAST_BOUND_SECONDS = 5;
 
 function problemsOf(now, cluster) {
   const lost = [...(cluster?.lost.filter((each) => !each.acknowledged) ?? []), ...now.nodes.flatMap((n) => n.tiering?.lost ?? [])];
@@ -37,19 +38,24 @@ function verdict(now, { broker, cluster }) {
 
 const ofTopics = (name) => (s) => sum([...s.topics.values()], (t) => t[name]);
 const ofQueues = (name) => (s) => sum([...s.queues.values()], (q) => q[name]);
-const slowest = (name) => (s) => Math.max(0, ...s.workers.map((w) => w[name] ?? 0)) || null;
+/** A worker that has acked, and has no p99, is past the histogram's last bound. JSON has no infinity. */
+const ackP99 = (w) => w.ack_p99_seconds ?? (w.acks_per_second ? LAST_BOUND_SECONDS + 0.01 : null);
+const latency = (seconds) => (seconds > LAST_BOUND_SECONDS ? `over ${duration(LAST_BOUND_SECONDS)}` : duration(seconds));
+const slowest = (of) => (s) => Math.max(0, ...s.workers.map((w) => of(w) ?? 0)) || null;
 const lagOf = (s) => sum(s.groups, (g) => Math.max(0, g.lag));
 
 function stats(now) {
   const tiers = now.nodes.flatMap((n) => n.tiering ?? []);
+  const infos = now.nodes.flatMap((n) => n.info ?? []);
+  const ofNodes = (name) => (infos.length && infos.every((each) => each[name] != null) ? sum(infos, (each) => each[name]) : null);
   const dead = ofQueues("dead")(now);
   return h(
     "div.stats",
     stat("Consumer lag", count(lagOf(now))),
     stat("Jobs ready", count(ofQueues("ready")(now))),
     stat("Dead letters", count(dead), dead ? "warn" : "plain"),
-    stat("Logs on disk", bytes(sum(now.nodes, (n) => n.info?.log_bytes ?? 0))),
-    stat("Disk free", bytes(sum(now.nodes, (n) => n.info?.disk_free_bytes ?? 0))),
+    stat("Logs on disk", bytes(ofNodes("log_bytes"))),
+    stat("Disk free", bytes(ofNodes("disk_free_bytes"))),
     stat("Tiering backlog", tiers.length ? bytes(sum(tiers, (t) => t.backlog_bytes)) : "off"),
   );
 }
@@ -57,7 +63,7 @@ function stats(now) {
 function tables(now, cluster) {
   const state = (text, isWell) => badge(text, isWell ? "good" : "bad");
   const clients = now.nodes.flatMap((n) => n.clients).sort((a, b) => b.requests - a.requests);
-  const workerCells = (w) => [cluster ? `${w.node} / ${w.id}` : w.id, state(w.state, w.state === "running"), `${Math.round(100 * w.cpu_share)}%`, rate(w.acks_per_second), duration(w.ack_p99_seconds), w.restarts];
+  const workerCells = (w) => [cluster ? `${w.node} / ${w.id}` : w.id, state(w.state, w.state === "running"), `${Math.round(100 * w.cpu_share)}%`, rate(w.acks_per_second), latency(ackP99(w)), w.restarts];
   const nodeCells = (n) => [n.id, n.url, state(n.state, n.state === "up"), n.rack || "–", count(n.sequencers), count(n.copies), bytes(n.room_bytes)];
   const clientCells = (c) => [c.client_id || c.peer || "–", c.name || "–", c.path, count(c.requests), bytes(c.bytes_in), bytes(c.bytes_out)];
   return [
@@ -77,7 +83,7 @@ export function overview() {
       "div.grid",
       chart("Records a second", rated(), { in: ofTopics("records_in_per_second") }, rate),
       chart("Bytes a second", rated(), { in: ofTopics("bytes_in_per_second"), out: ofTopics("bytes_out_per_second") }, bytes),
-      chart("Latency, p99", rated(), { ack: slowest("ack_p99_seconds"), sync: slowest("sync_p99_seconds") }, duration),
+      chart("Latency, p99", rated(), { ack: slowest(ackP99), sync: slowest((w) => w.sync_p99_seconds) }, latency),
     );
     fill(body, verdict(now, about), stats(now), charts, tables(now, about.cluster));
   }

@@ -30,6 +30,7 @@ export function queues() {
 export function queue(signal, topic, group) {
   const url = path`/v1/queues/${topic}/${group}`;
   const top = h("div.stack"), list = h("div"), end = h("div");
+  const isExact = new URLSearchParams(location.search).has("exact");
   let listedDead = null;
 
   function confirm(title, text, verb, act, isDestructive) {
@@ -57,13 +58,14 @@ export function queue(signal, topic, group) {
   }
 
   async function update() {
-    const [q, now] = await Promise.all([get(url), sample()]);
+    const [q, now] = await Promise.all([get(isExact ? url : `${url}/summary`), sample()]);
     const of = (name) => (s) => s.queues.get(`${topic}/${group}`)?.[name];
     const oldest = duration(q.oldest_ready_ms == null ? null : q.oldest_ready_ms / 1000);
     fill(
       top,
       h("p.note", "Its jobs are the records of ", link(path`/topics/${topic}`, topic), q.order_by_key ? ", in order for each key." : "."),
       h("div.stats", stat("Ready", count(q.ready)), stat("Oldest ready", oldest), stat("In flight", count(q.in_flight)), stat("Delayed", count(q.delayed)), stat("Dead letters", count(q.dead), q.dead ? "warn" : "plain")),
+      q.report_age_ms != null && h("p.note", `The jobs are estimated from the workers' reports of about ${duration(Math.max(1, Math.round(q.report_age_ms / 1000)))} ago, which leave out any partition that is still loading. `, link(path`/queues/${topic}/${group}?exact`, "Count exactly")),
       now && h("div.grid", chart("Depth", samples, { ready: of("ready"), delayed: of("delayed") }, count), chart("Jobs a second", rated(), { done: of("acked_per_second"), retried: of("retried_per_second") }, rate)),
     );
     redriveAll.disabled = !q.dead;
