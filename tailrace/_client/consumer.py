@@ -39,8 +39,8 @@ Marks = dict[Cursor, FetchPosition]
 """The positions of the cursors before a poll took records from them, to undo that poll."""
 
 DEFAULT_FETCH_BYTES = 4 * MIB
-_CHUNK_BYTES = 128 * KIB
-_MAX_POLL_CHUNKS = 32
+_CHUNK_BYTES = 256 * KIB
+_MAX_POLL_CHUNKS = 16
 _PATTERN_SECONDS = 1.0
 """How often a consumer with a pattern asks whether the topics have changed."""
 _ABSENCE_LOG_SECONDS, _ABSENCE_PAUSE_SECONDS = 60.0, 0.2
