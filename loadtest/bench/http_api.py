@@ -62,6 +62,7 @@ _CONSUMER_VIEWS = {
     ),
 }
 """The same, for the views that need a group and a queue on the topic."""
+_REFRESH_SECONDS = 2.0
 _SHARED_SECONDS = 1.0
 """The server gives one reading of the activity to all who ask within this time."""
 _READINGS = 20
@@ -205,7 +206,9 @@ def _tails(running: tailrace.EmbeddedBroker, port: int, scale: float) -> Iterato
         yield from ((f"{name}, {kind}", figure) for kind, figure in figures.items())
 
 
-def _beside_a_console(url: str, port: int, scale: float) -> Iterator[Sample]:
+def _beside_a_console(
+    running: tailrace.EmbeddedBroker, port: int, scale: float
+) -> Iterator[Sample]:
     """A console asks every two seconds, so each turn has one refresh and lasts about as long."""
 
     def produce(*, is_watched: bool) -> int:
@@ -213,17 +216,29 @@ def _beside_a_console(url: str, port: int, scale: float) -> Iterator[Sample]:
             target=lambda: [_get(port, each) for each in _OVERVIEW if is_watched]
         )
         watcher.start()
-        with trials.scratch_topic(url) as topic:
-            trials.send_many(url, topic, count, SIZE)
+        with trials.scratch_topic(running.url) as topic:
+            trials.send_many(running.url, topic, count, SIZE)
         watcher.join()
         return count
 
-    count = int(5_000_000 * scale)
-    contestants = {
-        "watched": functools.partial(produce, is_watched=True),
-        "no console": functools.partial(produce, is_watched=False),
-    }
-    return in_turns(contestants, unless_smoke(scale, 4, 1))
+    def only_watch() -> None:
+        for _ in range(turns):
+            time.sleep(unless_smoke(scale, _REFRESH_SECONDS, 0))
+            for each in _OVERVIEW:
+                _get(port, each)
+
+    def percent_of_a_core(work: Callable[[], object]) -> float:
+        processes = broker_processes(running.pid)
+        started, used = time.perf_counter(), cpu_seconds(processes)
+        work()
+        return 100 * (cpu_seconds(processes) - used) / (time.perf_counter() - started)
+
+    count, turns = int(5_000_000 * scale), unless_smoke(scale, 6, 1)
+    alone = functools.partial(produce, is_watched=False)
+    watched = functools.partial(produce, is_watched=True)
+    yield "only a console", percent_of_a_core(only_watch)
+    yield "producing", percent_of_a_core(alone)  # It also warms up for the turns.
+    yield from in_turns({"watched": watched, "no console": alone, "control": alone}, turns)
 
 
 def _view_ms(port: int, view: str, topic: str) -> float:
@@ -322,6 +337,8 @@ def _row_of(view: str) -> Row:
     Row("the server's CPU time for one event", "ms", "many tails, server", "a bare loop, server"),
     Row("the client's CPU time for one event", "ms", "many tails, client", "a bare loop, client"),
     Row("`send_many` beside an open console", "M/s", "watched", "no console", at_least=0.98),
+    Row("the control: no console either", "M/s", "control", "no console"),
+    Row("An idle broker's CPU with a console", "%", "only a console", "producing", at_most=0.02),
     *map(_row_of, _VIEWS | _CONSUMER_VIEWS),
     _row_of("read anew")._replace(title="The view of groups with no reading to share, mean"),
     _row_of("the slowest")._replace(title="the same, the slowest"),
@@ -332,7 +349,7 @@ def http(scale: float) -> Iterator[Sample]:
     with _served() as (running, port):
         yield from _posts(running.url, port, scale)
         yield from _tails(running, port, scale)
-        yield from _beside_a_console(running.url, port, scale)
+        yield from _beside_a_console(running, port, scale)
         yield from _views(running.url, port, scale)
     yield from _consumer_views(scale)
 
