@@ -6,6 +6,7 @@ import os
 import shutil
 import signal
 import threading
+import time
 from datetime import UTC, datetime
 
 import psutil
@@ -221,7 +222,7 @@ def test_one_failed_upload_among_many_leaves_no_hole_and_evicts_nothing_early(si
 
     def fail_the_third(request, _):
         if request.method == "PUT" and "/objects/" in request.path:
-            uploads.append(request.path)
+            uploads.append(time.monotonic())
             return 400 if len(uploads) >= 3 and not held.is_set() else None
         return None
 
@@ -229,7 +230,8 @@ def test_one_failed_upload_among_many_leaves_no_hole_and_evicts_nothing_early(si
     site.admin.create_topic("t", **EVICTED)
     for n in range(20):
         produce(url, "t", numbered(100 * n, 100 * n + 100))
-    wait_until(lambda: len(uploads) > 4)
+    wait_until(lambda: len(uploads) > 7)
+    assert uploads[7] - uploads[2] > 1  # The pauses grow, though the other requests succeed.
     (partition,) = site.admin.describe_topic("t").partitions
     assert 0 < partition.tiered_offset < 2000
     faults.rule = lambda *_: 0

@@ -212,10 +212,13 @@ class Tiering:
             await self._wakeup.sleep(math.inf)
         while (backlog.since and not self._read_only) or not backlog.finishing:
             try:
+                had_garbage = self._store.has_garbage
                 rest = await self.take_turn()
-                if self._error:
-                    _log.info("tiering goes on")
-                self._error, pause = None, 0.0
+                # Clearing up after a failed job does not show that the job would succeed now.
+                if rest or self._store.has_garbage or not had_garbage:
+                    if self._error:
+                        _log.info("tiering goes on")
+                    self._error, pause = None, 0.0
                 await (self._wakeup.sleep(rest) if rest else asyncio.sleep(0))
             except TailraceError as error:
                 if not self._error:
