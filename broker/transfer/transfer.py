@@ -78,7 +78,14 @@ class Transfer:
         names = self._wanted()
         for pattern in () if self.follows else self.patterns or [re.compile(".*")]:
             if not any(map(pattern.fullmatch, names)):
-                raise CopyError(f"the source has no such topic as {pattern.pattern!r}")
+                raise CopyError(
+                    f"the source has no such topic as {pattern.pattern!r}; --topic takes a "
+                    "regular expression, in which .* stands for any text"
+                )
+        shared = set(names).intersection(self.destination.topic_names())
+        own = self.destination.describe(shared)
+        for name, shape in self.source.describe(shared).items():
+            _check_apart(name, shape, own[name])  # Before this run ends another by taking over.
         self._load()
         self._look()
         if self.follows:
@@ -186,6 +193,7 @@ class Transfer:
         if not exists:
             destination.create(name, shape.partitions, configs | {TIMESTAMP_TYPE: "CreateTime"})
         own, claim = destination.describe([name])[name], self._progress.claims.get(name)
+        _check_apart(name, shape, own)
         is_claimed = bool(claim and claim.destination_id == own.id)
         places = [(name, number) for number in range(own.partitions)]
         if is_claimed:
@@ -195,7 +203,8 @@ class Transfer:
             is_in_use = any(each.end for each in destination.ranges(places).values())
         if problem := _problem(shape, own, claim if is_claimed else None, is_in_use):
             raise CopyError(
-                f"topic {name!r} {problem}; leave it out by --topic, or make way for it"
+                f"topic {name!r} {problem}; leave it out by --topic or, if its records are not "
+                "needed, delete it at the destination"
             )
         if own.partitions < shape.partitions:
             destination.grow(name, shape.partitions)
@@ -375,13 +384,21 @@ def _gather(reader: RowReader) -> Rows:
     return rows
 
 
+def _check_apart(name: str, source: TopicShape, own: TopicShape) -> None:
+    if source.id == own.id:
+        raise CopyError(
+            f"topic {name!r} has the same id at both ends: the source and the destination are the "
+            "same broker, or one was restored from the other"
+        )
+
+
 def _problem(
     source: TopicShape, own: TopicShape, claim: Claim | None, is_in_use: bool
 ) -> str | None:
     """Say why the destination's topic cannot be the copy of the source's."""
     if claim and claim.source_id != source.id:
         return "at the destination is the copy of another topic of that name"
-    if is_in_use or source.id == own.id:
+    if is_in_use:
         return "at the destination is in use: it gets records that are not of this copy"
     if own.partitions > source.partitions:
         return "has more partitions at the destination, so its keys would belong in other ones"

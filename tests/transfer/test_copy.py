@@ -184,7 +184,10 @@ def test_a_topic_that_is_no_copy_of_this_one_is_left_alone(url, admin, shared_br
 
     assert "no such topic" in refusal(url, other.url)
     admin.create_topic(topic)
-    assert "is in use" in refusal(f"kafka://{shared_broker.bootstrap_servers}", url)
+    topics = admin.list_topics()
+    assert "the same broker" in refusal(f"kafka://{shared_broker.bootstrap_servers}", url)
+    assert "the same broker" in refusal(url, url)
+    assert admin.list_topics() == topics
     produce(url, topic, [b"first"])
     cli("copy", url, other.url, f"--topic={topic}", check=True)
     assert "is in use" in refusal(other.url, url)
