@@ -179,7 +179,7 @@ async def _alter_group(
 
 def _check_form(resource: Fields, mentions: int) -> None:
     """Refuse a change whose meaning is in doubt, as Kafka does."""
-    if not resource.resource_name:
+    if not resource.resource_name and resource.resource_type in (_TOPIC, _GROUP):
         raise InvalidArgumentError("the topic or the group has no name")
     if mentions > 1:
         raise InvalidArgumentError(f"the request names {resource.resource_name!r:.100} twice")
