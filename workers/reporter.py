@@ -47,7 +47,7 @@ class Reporter:
 
     async def _report(self) -> None:
         while True:
-            report, pacer = WorkerReport(syncs=self.owned.syncs), Pacer()
+            report, pacer = WorkerReport(syncs=self.owned.syncs, began_at=time.monotonic()), Pacer()
             rows = await self._add_groups(report, pacer) + await self._add_topics(report, pacer)
             report.queues = self.queues.reports
             ages_ms = [each.age_ms for each in self.coordinators.unended()]

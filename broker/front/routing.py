@@ -1,5 +1,6 @@
 """Sends each request to the workers that its route names, and chooses how to merge the replies."""
 
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -131,7 +132,9 @@ class Routing(msgspec.Struct):
         read, workers = self.board.read, len(self.metadata.workers)
         fronts = range(ROUTER, ROUTER + 1 + self.metadata.settings.kafka_gateways)
         router, *gateways = (read(front_slot(front, workers)) for front in fronts)
-        call.merger.absorb((), wire.Reports(router, list(map(read, range(workers))), gateways))
+        call.merger.absorb(
+            (), wire.Reports(router, list(map(read, range(workers))), gateways, time.monotonic())
+        )
 
     def probe(self, call: Call, request: wire.Request, payloads: Payloads) -> None:
         membership, version = self.metadata.membership, self.metadata.catalog.version

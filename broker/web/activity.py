@@ -81,33 +81,39 @@ def _clients(reports: BrokerReports) -> list[ShownClient]:
 class _Node:
     """What is kept of a node between readings.
 
-    A worker of many partitions reports seldom. Until one does, or stops, nothing that costs time
-    for each partition is done again: decoding its report, adding up lags, and sizing its logs.
+    A worker of many partitions reports seldom. Until any worker does, or stops, nothing that costs
+    time for each partition is done again: decoding reports, adding up lags, and sizing logs.
     """
 
     def __init__(self) -> None:
-        self.meter: ActivityMeter | None = None
-        self.info: BrokerInfo | None = None
+        self._meter: ActivityMeter | None = None
+        self._info: BrokerInfo | None = None
         self._posted: list[bytes] = []
         self._workers: list[WorkerReport] = []
 
-    def take(self, raw: wire.Reports) -> tuple[BrokerReports, ActivityMeter]:
+    async def read(
+        self, admin: LoopAdmin, node_id: int, url: str | None
+    ) -> tuple[NodeActivity, NodeTotals | None]:
+        """Nothing is kept of a reading that fails, so the next one's rates cover its time too."""
+        run, ask, asked_at = admin.run, admin.session.ask, time.monotonic()
+        raw = await run(ask(wire.GetReports(), wire.Reports, _NODE_SECONDS, url))
         is_new = raw.workers != self._posted
         reports = BrokerReports(raw.front, raw.workers if is_new else (), raw.gateways)
-        if is_new:
-            self._posted, self._workers = raw.workers, reports.workers
-        reports.workers = self._workers
-        if is_new or not _is_sound(reports):
-            self.info = None
-        if self.meter:
-            self.meter.take(reports)
+        if not is_new:
+            reports.workers = self._workers
+        is_sound = all(each.state == "running" for each in reports.front.workers)
+        if is_new or not (is_sound and self._info and self._info.log_bytes is not None):
+            self._info = (await run(ask(wire.GetInfo(), wire.Info, _NODE_SECONDS, url))).broker
+        self._posted, self._workers = raw.workers, reports.workers
+        if self._meter:
+            self._meter.take(reports)
         else:
-            self.meter = ActivityMeter(reports)
-        return reports, self.meter
-
-
-def _is_sound(reports: BrokerReports) -> bool:
-    return all(each.state == "running" for each in reports.front.workers)
+            self._meter = ActivityMeter(reports)
+        now, tiering, clients = self._meter.activity(), _tiering(reports), _clients(reports)
+        return (
+            NodeActivity(node_id, "", self._info, now, tiering, clients, self._meter.warm),
+            NodeTotals(reports, now, raw.at - asked_at) if is_sound else None,
+        )
 
 
 class ActivityWatch:
@@ -145,18 +151,9 @@ class ActivityWatch:
         return self._totals
 
     async def _of(self, node_id: int, url: str | None) -> tuple[NodeActivity, NodeTotals | None]:
-        run, ask, node = self._admin.run, self._admin.session.ask, self._nodes[node_id]
         try:
-            raw = await run(ask(wire.GetReports(), wire.Reports, _NODE_SECONDS, url))
-            reports, meter = node.take(raw)
-            if not node.info:
-                node.info = (await run(ask(wire.GetInfo(), wire.Info, _NODE_SECONDS, url))).broker
+            return await self._nodes[node_id].read(self._admin, node_id, url)
         except NotAuthorizedError:
             raise
         except TailraceError as error:
             return NodeActivity(node_id, str(error)), None
-        now, tiering, clients = meter.activity(), _tiering(reports), _clients(reports)
-        return (
-            NodeActivity(node_id, "", node.info, now, tiering, clients, meter.warm),
-            NodeTotals(reports, now) if _is_sound(reports) else None,
-        )

@@ -73,7 +73,7 @@ async def _reported_group(call: ApiCall, page: slice) -> ShownGroup | None:
         return None
     places = ((each.name, n, each.id) for each in topics for n in range(each.partition_count))
     rows = await _progress(call, list(islice(places, page.start, page.stop)), group.members)
-    shown = ShownGroup(name, "empty", _shown(group.members), count, rows, lag, totals.age_ms)
+    shown = ShownGroup(name, "empty", _shown(group.members), count, rows, lag, totals.age_ms())
     if group.members:
         shown.state = "stable" if group.settled else "rebalancing"
     return shown
@@ -104,9 +104,8 @@ async def queue(call: ApiCall) -> ShownQueue:
     admin, name = call.admin, (call.topic, call.group)
     (topic,) = (await admin.run(admin.metadata([call.topic], [0]))).topics
     totals = topic.partition_count > SUMMARY_PARTITIONS and await call.login.activity.totals()
-    if not (totals and (shares := totals.shares(topic, call.group))):
+    if not (totals and (shares := totals.shares(topic, known := await look_up(call)))):
         return ShownQueue(**msgspec.structs.asdict(await admin.run(admin.describe_queue(*name))))
-    known = await look_up(call)
     dead = await admin.run(
         admin.ask(wire.CountDeadLetters(*name, known.dead_letter), wire.DeadLetterCount)
     )
@@ -120,5 +119,5 @@ async def queue(call: ApiCall) -> ShownQueue:
         round(1000 * max(each.oldest_ready_seconds for each in shares)) if ready else None,
         known.dead_letter,
         known.order_by_key,
-        totals.age_ms,
+        totals.age_ms(known.id),
     )

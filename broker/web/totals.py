@@ -1,5 +1,6 @@
 """The totals of a group or a queue as the workers have reported them, without asking partitions."""
 
+import time
 from collections import Counter
 from typing import NamedTuple
 
@@ -11,6 +12,11 @@ from tailrace.workers.api.reports import BrokerReports, WorkerReport
 class NodeTotals(NamedTuple):
     reports: BrokerReports
     activity: Activity
+    clock_ahead: float
+    """How many seconds the node's monotonic clock is ahead of this host's."""
+
+    def age_ms(self, at: float) -> int:
+        return max(0, round(1000 * (time.monotonic() + self.clock_ahead - at)))
 
 
 class ReportedTotals:
@@ -19,11 +25,13 @@ class ReportedTotals:
     def __init__(self, nodes: list[NodeTotals]) -> None:
         self._nodes = nodes
 
-    @property
-    def age_ms(self) -> int:
-        """The age of the oldest report. A worker with many partitions reports less often."""
-        ages = (n.reports.front.at - w.at for n in self._nodes for w in n.reports.workers)
-        return round(1000 * max([0, *ages]))
+    def age_ms(self, queue_id: int | None = None) -> int:
+        """Return the age of the oldest report, or of the queue's counts if those are older."""
+        return max(
+            node.age_ms(min([worker.began_at, *(q.at for q in worker.queues if q.id == queue_id)]))
+            for node in self._nodes
+            for worker in node.reports.workers
+        )
 
     def lags(self, group: str) -> dict[str, int]:
         """Return the group's lag by topic, whether or not it is whole."""
@@ -42,14 +50,16 @@ class ReportedTotals:
         is_whole = all(known[each.id] == each.partition_count for each in topics)
         return sum(lags) if is_whole and min(lags, default=-1) >= 0 else None
 
-    def shares(self, topic: wire.TopicMetadata, group: str) -> list[QueueActivity] | None:
+    def shares(
+        self, topic: wire.TopicMetadata, queue: wire.QueueInfo
+    ) -> list[QueueActivity] | None:
         """Return each node's share of a queue."""
-        name = topic.name, group
+        name = queue.topic, queue.group
         serving = [
             worker
             for node in self._nodes
             for worker in node.reports.workers
-            if any((each.topic, each.group) == name and not each.problems for each in worker.queues)
+            if any(each.id == queue.id and not each.problems for each in worker.queues)
         ]
         if _ranges_in(serving)[topic.id] != topic.partition_count:
             return None

@@ -398,6 +398,8 @@ class Reports(Reply, tag="reports"):
     front: bytes
     workers: list[bytes]
     gateways: list[bytes] = []
+    at: float = 0.0
+    """When they were read, on the clock that their own times are from."""
 
 
 class GetCluster(Request, tag="get_cluster"):

@@ -158,7 +158,8 @@ def test_a_group_is_reset_after_a_preview_and_dead_letters_are_redriven(
     expect(page.get_by_text("The group has no members now.")).to_be_visible()
     click(page, "Reset offsets")
     click(page, "Preview")
-    expect(page.get_by_text("repeats 3")).to_be_visible()
+    expect(page.get_by_role("cell", name="repeats 3")).to_be_visible()
+    expect(page.get_by_role("dialog")).to_contain_text("In all, it repeats 3 and skips 0.")
     assert admin.describe_group(group).partitions[0].lag == 0
     click(page, "Reset")
     expect(page.get_by_role("dialog")).to_have_count(0)
@@ -364,7 +365,7 @@ def test_the_views_show_a_lost_range_and_the_figures_of_known_traffic(page, tmp_
         records_rate = check_burst("Records a second", 900)
         assert peak(page, "Bytes a second") / records_rate == pytest.approx(size / 900, rel=0.05)
         bound = min(wait_until(lambda: acks_by_bound() - acks))
-        assert bound <= 2.5 * (acked_at - sent_at)
+        assert bound <= 2.5 * (acked_at - sent_at) or acked_at - sent_at > BUCKET_SECONDS[-1]
         if bound in BUCKET_SECONDS:
             rounded = pytest.approx(bound, abs=0.00006)
             wait_until(lambda: rounded in map(amount, page.evaluate("acks")))

@@ -1,8 +1,11 @@
 """The summaries of groups and queues, which ask at most a page of partitions."""
 
+import time
+
 import pytest
 
 import tailrace
+from tailrace._protocol import wire
 from tailrace._tools import ToolAdmin
 from tailrace.broker.metrics.activity import ActivityMeter
 from tailrace.broker.web.totals import NodeTotals, ReportedTotals
@@ -20,8 +23,20 @@ def test_a_wide_summary_has_the_totals_of_all_partitions_or_none_from_the_report
 
         return wait_until(found)
 
+    def check_age_until_it_grows(path, figure, before):
+        """A figure that lacks the last record is at least as old as that record."""
+
+        def has_grown():
+            least_ms = 1000 * (time.monotonic() - acked_at)
+            summary = api("GET", path)
+            assert summary[figure] > before or summary["report_age_ms"] >= least_ms - 1
+            return summary[figure] > before
+
+        acked_at = time.monotonic()
+        wait_until(has_grown)
+
     def totals_of(reports):
-        return ReportedTotals([NodeTotals(reports, ActivityMeter(reports).activity())])
+        return ReportedTotals([NodeTotals(reports, ActivityMeter(reports).activity(), 0)])
 
     group, queue, other = f"/v1/groups/{topic}", f"/v1/queues/{topic}/g", f"{topic}-b"
     with ToolAdmin(url) as admin:
@@ -52,13 +67,21 @@ def test_a_wide_summary_has_the_totals_of_all_partitions_or_none_from_the_report
         reports = BrokerReports(raw.front, raw.workers)
         topics = admin.metadata([topic, other]).topics
         assert totals_of(reports).lag(topic, topics) == 9
-        assert totals_of(reports).shares(topics[0], "g")
+        (queue_id,) = {q.id for each in reports.workers for q in each.queues if q.topic == topic}
+        known, remade = (wire.QueueInfo(topic, "g", queue_id + n, "", False) for n in (0, 1))
+        assert totals_of(reports).shares(topics[0], known)
+        assert totals_of(reports).shares(topics[0], remade) is None
         reports.workers[0].topics[topic].ranges.pop()
         assert totals_of(reports).lag(topic, topics) is None
-        assert totals_of(reports).shares(topics[0], "g") is None
+        assert totals_of(reports).shares(topics[0], known) is None
+
+        for path, figure, before in ((group, "lag", 9), (queue, "ready", 5)):
+            produce(url, topic, ["d"], partition=0)
+            check_age_until_it_grows(f"{path}/summary", figure, before)
+        reported(f"{group}/summary", lag=11)
 
         admin.delete_topic(other)  # The reports still have it.
-        assert api("GET", f"{group}/summary")["lag"] == 6
+        assert api("GET", f"{group}/summary")["lag"] == 8
         api("DELETE", queue)
         assert api.refusal("GET", f"{queue}/summary") == (404, "unknown_queue")
         admin.delete_group(topic)

@@ -82,6 +82,10 @@ class QueueReport(Struct):
     """The dead letters that this worker has written."""
     problems: int = 0
     """The partitions whose jobs cannot be read, settled or buried now."""
+    id: int = 0
+    """It tells this queue from a deleted one of the same name."""
+    at: float = 0.0
+    """When the counting began, on the host's monotonic clock."""
 
 
 class Loss(Struct, frozen=True, order=True):
@@ -187,6 +191,8 @@ class WorkerReport(Struct):
     unanswered: int = 0
     """The requests of its direct clients that are in flight, beside those that are parked."""
     pid: int = field(default_factory=os.getpid)
+    began_at: float = 0.0
+    """No offset in the report was read before this time."""
 
 
 class LinkReport(Struct):

@@ -217,7 +217,7 @@ class QueueService:
             topic = self._owned.catalog.topics.get(name)
             for group, queue in topic.queues.items() if topic else ():
                 if topic and (dispatcher := queues.dispatchers.get(queue.id)):
-                    report = await _report_of(name, group, dispatcher)
+                    report = await _report_of(name, group, queue.id, dispatcher)
                     report.dead = await self._count_dead(topic, group)
                     yield report
 
@@ -330,8 +330,10 @@ class QueueService:
         return wire.Produced([wire.ProducedPart(error=each.error) for each in done.parts])
 
 
-async def _report_of(topic: str, group: str, dispatcher: JobDispatcher) -> QueueReport:
-    report = QueueReport(topic, group)
+async def _report_of(
+    topic: str, group: str, queue_id: int, dispatcher: JobDispatcher
+) -> QueueReport:
+    report = QueueReport(topic, group, id=queue_id, at=time.monotonic())
     report.problems = sum(bool(e and not e.retriable) for e in dispatcher.opening.values())
     async for partition in paced(list(dispatcher.partitions.values())):
         if dispatcher.partitions.get(partition.source.number) is partition:

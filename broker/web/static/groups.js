@@ -49,7 +49,10 @@ function resetDialog(name, then) {
       const change = old == null || old === offset ? "–" : offset < old ? `repeats ${count(old - offset)}` : h("span.warn", `skips ${count(offset - old)}`);
       return [topic, partition, count(old), count(offset), change];
     }
-    fill(preview, table(["Topic", "#Partition", "#Now", "#Then", "Effect"], offsets, cellsOf));
+    const moves = offsets.map(({ topic, partition, offset }) => offset - (before.get(`${topic}/${partition}`) ?? offset));
+    const [repeated, skipped] = [-1, 1].map((way) => count(sum(moves, (move) => Math.max(0, way * move))));
+    const more = to === "latest" ? " It also skips what arrives until you reset." : "";
+    fill(preview, h("p", `In all, it repeats ${repeated} and skips ${skipped}.${more}`), table(["Topic", "#Partition", "#Now", "#Then", "Effect"], offsets, cellsOf));
     [previewed, confirm.textContent] = [to, "Reset"];
     return false;
   }
