@@ -9,7 +9,7 @@ from msgspec import Meta, Struct
 
 from tailrace._protocol import wire
 from tailrace._protocol.errors import UnknownTopicError
-from tailrace._protocol.values import GroupMember, GroupPartition, QueueDescription, lag_of
+from tailrace._protocol.values import GroupMember, GroupPartition, QueueDescription
 from tailrace.broker.web.call import ApiCall
 from tailrace.broker.web.limits import SUMMARY_PARTITIONS
 from tailrace.broker.web.queues import look_up
@@ -72,27 +72,12 @@ async def _reported_group(call: ApiCall, page: slice) -> ShownGroup | None:
     if not names.keys() >= {topic for member in group.members for topic in member.topics}:
         return None
     places = ((each.name, n, each.id) for each in topics for n in range(each.partition_count))
-    rows = await _progress(call, list(islice(places, page.start, page.stop)), group.members)
-    shown = ShownGroup(name, "empty", _shown(group.members), count, rows, lag, totals.age_ms())
-    if group.members:
-        shown.state = "stable" if group.settled else "rebalancing"
-    return shown
-
-
-async def _progress(
-    call: ApiCall, tps: list[wire.TopicPartition], members: list[GroupMember]
-) -> list[GroupPartition]:
-    """The ends are read after the commits, so that only a fault makes a lag negative."""
-    admin, rows = call.admin, []
-    asked = wire.GetCommits(call.group, [wire.Part(*tp) for tp in tps])
-    committed = {p.tp: p.offset for p in (await admin.run(admin.ask(asked, wire.Commits))).parts}
-    logs = await admin.run(admin.offsets([wire.OffsetsPart(*tp) for tp in tps]))
-    holders = {place: member.id for member in members for place in member.assignment}
-    for tp, log in zip(tps, logs, strict=True):
-        offset, end = committed.get(tp), log.end_offset
-        lag = end - offset if offset and offset > end else lag_of(offset, log.start_offset, end)
-        rows.append(GroupPartition(*tp[:2], offset, end, lag, holders.get(tp[:2])))
-    return rows
+    tps = list(islice(places, page.start, page.stop))
+    asked = wire.GetCommits(name, [wire.Part(*tp) for tp in tps])
+    commits = await admin.run(admin.ask(asked, wire.Commits))
+    found = await admin.run(admin.group_in(name, group, commits, tps))
+    members = _shown(found.members)
+    return ShownGroup(name, found.state, members, count, found.partitions, lag, totals.age_ms())
 
 
 class ShownQueue(QueueDescription, frozen=True):

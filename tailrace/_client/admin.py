@@ -289,10 +289,15 @@ class AdminCore(Core):
         """Return the group's members, and its committed offset and lag in each partition."""
         reply = yield from self.ask(wire.GetMembers(arguments.label("group", group)), wire.Members)
         commits = yield from self.ask(wire.GetCommits(group), wire.Commits)
+        topics = {part.topic for part in commits.parts}.union(*(m.topics for m in reply.members))
+        return (yield from self.group_in(group, reply, commits, (yield from self._tps(topics))))
+
+    def group_in(
+        self, group: str, reply: wire.Members, commits: wire.Commits, tps: list[wire.TopicPartition]
+    ) -> Script[values.GroupDescription]:
+        """Describe the group in these partitions."""
         committed = {part.tp: part.offset for part in commits.parts}
         holders = {key: member.id for member in reply.members for key in member.assignment}
-        topics = {tp[0] for tp in committed}.union(*(each.topics for each in reply.members))
-        tps = yield from self._tps(topics)
         ranges = yield from self.offsets([wire.OffsetsPart(*tp) for tp in tps])
         partitions = []
         for tp, found in zip(tps, ranges, strict=True):
