@@ -78,7 +78,7 @@ def _clients(reports: BrokerReports) -> list[ShownClient]:
     return sorted(found, key=lambda each: -each.bytes_in - each.bytes_out)[:_MAX_CLIENTS]
 
 
-class _Node:
+class _NodeWatch:
     """What is kept of a node between readings.
 
     A worker of many partitions reports seldom. Until any worker does, or stops, nothing that costs
@@ -121,7 +121,7 @@ class ActivityWatch:
 
     def __init__(self, admin: LoopAdmin) -> None:
         self._admin = admin
-        self._nodes: dict[int, _Node] = {}
+        self._nodes: dict[int, _NodeWatch] = {}
         self._turn = asyncio.Lock()
         self._latest, self._latest_at = b"", -_STALE_SECONDS
         self._totals: ReportedTotals | None = None
@@ -132,7 +132,7 @@ class ActivityWatch:
             if (age := time.monotonic() - self._latest_at) > _FRESH_SECONDS:
                 nodes = (await self._admin.run(self._admin.metadata([]))).nodes
                 kept = {} if age > _STALE_SECONDS else self._nodes
-                self._nodes = {node_id: kept.get(node_id) or _Node() for node_id, _ in nodes}
+                self._nodes = {node_id: kept.get(node_id) or _NodeWatch() for node_id, _ in nodes}
                 answers = await asyncio.gather(*(self._of(*node) for node in nodes))
                 found, sound = [each for each, _ in answers], [each for _, each in answers if each]
                 self._totals = ReportedTotals(sound) if len(sound) == len(nodes) else None
