@@ -295,6 +295,8 @@ def test_prometheus_takes_the_metrics_and_the_rules_and_fires_an_alert(
             found = wait_until(lambda asked=filled: query(asked))
             if instance == lone_node:
                 assert len(found) == 1, filled
+                # A node that has just started may have logs that still wait.
+                wait_until(lambda q=filled: [each["value"][1] for each in query(q) or ()] == ["0"])
                 assert set(re.findall(r"tailrace_(\w+)", filled)) <= documented
         assert query('ALERTS{alertname="TailraceProcessRestarted"}') == []
         os.kill(info(broker.url).workers[0].pid, signal.SIGKILL)
