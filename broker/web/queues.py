@@ -177,16 +177,6 @@ async def list_queues(call: ApiCall) -> QueueList:
     return QueueList([QueueName(*each) for each in await call.admin.run(call.admin.list_queues())])
 
 
-async def look_up(call: ApiCall) -> wire.QueueInfo:
-    """Find the queue. Only to explain its absence does this list all of its topic's partitions."""
-    admin = call.admin
-    await admin.run(admin.metadata([call.topic], [0]))  # It checks the topic's name.
-    for each in (await admin.run(admin.ask(wire.ListQueues(call.topic), wire.Queues))).found:
-        if each.group == call.group:
-            return each
-    return (await admin.run(admin.find_queue(call.topic, call.group)))[0]
-
-
 async def describe(call: ApiCall) -> QueueDescription:
     """Count a queue's jobs."""
     return await call.admin.run(call.admin.describe_queue(call.topic, call.group))
@@ -231,7 +221,7 @@ class LettersQuery(Struct, forbid_unknown_fields=True):
 async def dead_letters(call: ApiCall) -> ShownPage:
     """Read the queue's dead letters that have not been redriven, the newest first."""
     query, admin, access = call.query(LettersQuery), call.admin, call.login.access
-    name = (await look_up(call)).dead_letter
+    name = (await admin.run(admin.find_queue(call.topic, call.group)))[0].dead_letter
     dead = await admin.run(
         admin.ask(wire.CountDeadLetters(call.topic, call.group, name), wire.DeadLetterCount)
     )

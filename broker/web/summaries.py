@@ -12,7 +12,6 @@ from tailrace._protocol.errors import UnknownTopicError
 from tailrace._protocol.values import GroupMember, GroupPartition, QueueDescription
 from tailrace.broker.web.call import ApiCall
 from tailrace.broker.web.limits import SUMMARY_PARTITIONS
-from tailrace.broker.web.queues import look_up
 
 ReportAge = Annotated[
     int | None,
@@ -87,10 +86,10 @@ class ShownQueue(QueueDescription, frozen=True):
 async def queue(call: ApiCall) -> ShownQueue:
     """Count a queue's jobs, or on a topic of many partitions estimate them from the reports."""
     admin, name = call.admin, (call.topic, call.group)
-    (topic,) = (await admin.run(admin.metadata([call.topic], [0]))).topics
+    known, topic = await admin.run(admin.find_queue(*name))
     totals = topic.partition_count > SUMMARY_PARTITIONS and await call.login.activity.totals()
-    if not (totals and (shares := totals.shares(topic, known := await look_up(call)))):
-        return ShownQueue(**msgspec.structs.asdict(await admin.run(admin.describe_queue(*name))))
+    if not (totals and (shares := totals.shares(topic, known))):
+        return ShownQueue(**msgspec.structs.asdict(await admin.run(admin.count_jobs(known, topic))))
     dead = await admin.run(
         admin.ask(wire.CountDeadLetters(*name, known.dead_letter), wire.DeadLetterCount)
     )

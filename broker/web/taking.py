@@ -143,12 +143,12 @@ class JobSource:
     ) -> None:
         """Settle what can be, and then raise if any job is another's by now."""
         admin = self._admin
-        queue, (first, *_) = await admin.run(admin.find_queue(topic, group))
+        queue, known = await admin.run(admin.find_queue(topic, group))
         by_holder = defaultdict[tuple[int, ...], dict[int, wire.SettlePart]](dict)
         for lease in leases:
             if lease.queue_id != queue.id:
                 raise errors.LeaseLostError(f"job {lease} is of another queue, or of a deleted one")
-            blank = wire.SettlePart(topic, lease.partition, first.topic_id)
+            blank = wire.SettlePart(topic, lease.partition, known.id)
             add(part := by_holder[lease[1:4]].setdefault(lease.partition, blank), lease)
             earliest = min(lease.epoch, part.other_epochs.get(lease.offset, lease.epoch))
             part.other_epochs[lease.offset] = earliest

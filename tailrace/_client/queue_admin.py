@@ -8,6 +8,10 @@ from tailrace._protocol.values import QueueDescription, Start
 from tailrace._transport.session import Script
 
 
+def _parts_of(topic: wire.TopicMetadata) -> list[wire.Part]:
+    return [wire.Part(topic.name, n, topic.id) for n in range(topic.partition_count)]
+
+
 class QueueAdminCore(AdminCore):
     def list_queues(self) -> Script[list[tuple[str, str]]]:
         """Return the sorted (topic, group) pairs of the queues that this client may see."""
@@ -18,11 +22,13 @@ class QueueAdminCore(AdminCore):
         reply = yield from self.ask(wire.ListQueues(topic), wire.Queues)
         return next((each for each in reply.found if each.group == group), None)
 
-    def find_queue(self, topic: str, group: str) -> Script[tuple[wire.QueueInfo, list[wire.Part]]]:
+    def find_queue(
+        self, topic: str, group: str
+    ) -> Script[tuple[wire.QueueInfo, wire.TopicMetadata]]:
         arguments.label("group", group)
-        (known,) = (yield from self.metadata([topic])).topics
+        (known,) = (yield from self.metadata([topic], [0])).topics
         if queue := (yield from self._look_up(topic, group)):
-            return queue, [wire.Part(topic, n, known.id) for n in range(len(known.owners))]
+            return queue, known
         raise errors.UnknownQueueError(
             f"topic {topic!r} has no queue {group!r} that this client may see"
         )
@@ -51,9 +57,14 @@ class QueueAdminCore(AdminCore):
 
     def describe_queue(self, topic: str, group: str) -> Script[QueueDescription]:
         """Return how many of the queue's jobs are ready, delayed, in flight and dead."""
-        queue, parts = yield from self.find_queue(topic, group)
+        return (yield from self.count_jobs(*(yield from self.find_queue(topic, group))))
+
+    def count_jobs(
+        self, queue: wire.QueueInfo, known: wire.TopicMetadata
+    ) -> Script[QueueDescription]:
+        topic, group = queue.topic, queue.group
         found = yield from self.by_owner(
-            parts, lambda some: wire.CountJobs(some, group), wire.Counted
+            _parts_of(known), lambda some: wire.CountJobs(some, group), wire.Counted
         )
         dead = yield from self.ask(
             wire.CountDeadLetters(topic, group, queue.dead_letter), wire.DeadLetterCount
@@ -92,7 +103,7 @@ class QueueAdminCore(AdminCore):
 
     def purge_queue(self, topic: str, group: str) -> Script[int]:
         """Drop the queue's ready and delayed jobs, and return how many. The records stay."""
-        _, parts = yield from self.find_queue(topic, group)
+        parts = _parts_of((yield from self.find_queue(topic, group))[1])
         ends = yield from self.offsets([wire.OffsetsPart(*part.tp) for part in parts])
         below = [
             wire.BeforeOffsetPart(*part.tp, before_offset=end.stable_offset)
