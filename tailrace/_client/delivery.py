@@ -277,7 +277,8 @@ class Delivery:
             topic.id, topic.addresses = found.id, self._session.owners(reply, found)
             topic.rules = TopicRules.of(found)
             topic.catalog_version = self._catalog_version = reply.catalog_version
-            topic.failures, topic.last_error = 0, None
+            if topic.failures:  # Else the error is a write's, which new metadata does not cure.
+                topic.failures, topic.last_error = 0, None
             return
         error = as_error(reply)
         if error.retriable:
