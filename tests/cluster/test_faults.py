@@ -100,7 +100,8 @@ def test_any_two_of_five_nodes_take_writes_and_one_says_why_it_cannot(make_clust
     first.kill()
     with (
         pytest.raises(tailrace.DeliveryTimeoutError, match=r"only 1 of .* min_replicas is 2"),
-        tailrace.Producer(sequencer.url, delivery_timeout=9) as producer,
+        # The first refusal comes only once the sequencer gives up on the dead node, after 5 to 7 s.
+        tailrace.Producer(sequencer.url, delivery_timeout=20) as producer,
     ):
         producer.send("t", b"refused")
     for node in others(cluster, sequencer):
